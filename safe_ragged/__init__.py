@@ -1,0 +1,35 @@
+"""A Mixture-of-Experts layer for one `torch.compile` graph: ragged metadata, routing and expert kernels.
+
+The names in `__all__` here, in `safe_ragged.compat` and in `safe_ragged.transformers` are the public surface.
+"""
+
+from .activations import ClampedSwiGLU
+from .buffers import PaddedLayout, Region
+from .layer import MoE
+from .matmul import ragged_matmul
+from .metadata import (
+    RaggedTensorMetadata,
+    make_ragged_tensor_metadata,
+    ragged_metadata_fields,
+    remap_ragged_tensor_metadata,
+)
+from .moe import moe_experts
+from .routing import Routing, route, topk_route
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ClampedSwiGLU",
+    "MoE",
+    "PaddedLayout",
+    "RaggedTensorMetadata",
+    "Region",
+    "Routing",
+    "make_ragged_tensor_metadata",
+    "moe_experts",
+    "ragged_matmul",
+    "ragged_metadata_fields",
+    "remap_ragged_tensor_metadata",
+    "route",
+    "topk_route",
+]

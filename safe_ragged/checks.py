@@ -1,0 +1,66 @@
+"""Checks of arguments. Each error gives the argument, what was expected and what came."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def check_tensor(name: str, value: Any, dims: Sequence[str], dtypes: Sequence[torch.dtype]) -> None:
+    """Require a dense tensor with one dimension for each name in `dims`, and one of `dtypes`."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name}: expected a torch.Tensor, got {type(value).__name__}")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name}: expected a dense tensor, got layout {value.layout}")
+    if value.dtype not in dtypes:
+        expected = "an integer dtype" if dtypes is INTEGERS else " or ".join([str(dtype) for dtype in dtypes])
+        raise TypeError(f"{name}: expected {expected}, got {value.dtype}")
+    if value.dim() != len(dims):
+        raise ValueError(f"{name}: expected shape [{', '.join(dims)}], got {list(value.shape)}")
+
+
+def check_size(name: str, value: Tensor, dim: int, expected: int, reason: str) -> None:
+    """Require `value.shape[dim] == expected`; `reason` says where that number comes from."""
+    equal = value.shape[dim] == expected
+    if equal is True:
+        return
+    if guard_or_false(value.shape[dim] != expected):
+        raise ValueError(f"{name}: expected size {expected} in dimension {dim} ({reason}), got {list(value.shape)}")
+    torch._check(equal)
+
+
+def check_devices(first_name: str, first: Tensor, **others: Tensor | None) -> None:
+    """Require that every given tensor is on the device of `first`."""
+    device = first.device
+    for name, other in others.items():
+        if other is not None and other.device != device:
+            raise ValueError(f"{name}: expected a tensor on {device}, as {first_name} is, got one on {other.device}")
+
+
+def check_count(name: str, value: Any, low: int, high: int) -> int:
+    """Return `value` as an integer in `[low, high]`. It may be symbolic, and may depend on data."""
+    if type(value) is int and not torch.compiler.is_compiling():
+        outside = not low <= value <= high
+    elif isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
+        raise TypeError(f"{name}: expected an int, got {type(value).__name__}")
+    else:
+        if not isinstance(value, (int, torch.SymInt)):
+            value = int(value)
+        # A guard on the upper limit would make export reject a `Dim` that has no maximum.
+        known = statically_known_true if torch.compiler.is_exporting() else guard_or_false
+        outside = known(value < low) or known(value > high)
+        if not outside:
+            torch._check(value >= low)
+            if not torch.compiler.is_exporting():
+                torch._check(value <= high)
+    if outside:
+        raise ValueError(f"{name}: expected a value from {low} to {high}, got {value}")
+    return value

@@ -1,0 +1,89 @@
+"""The formats that the kernels, the PyTorch path and the operators share."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .buffers import PaddedLayout
+
+FIRST_BLOCK_LOG2 = 4
+N_BLOCK_SIZES = 5 if torch.version.hip else 4
+BLOCK_SIZES = tuple(1 << (FIRST_BLOCK_LOG2 + i) for i in range(N_BLOCK_SIZES))
+
+# A schedule entry is `(block index << 16) + slice` in an int32, and -1 ends the schedule.
+MAX_SLICES = 2**16 - 1
+MAX_BLOCKS_PER_SLICE = 2**15
+MAX_ROWS = 2**31 - 1
+# Top-k keeps a token's logits in registers.
+MAX_TOPK_EXPERTS = 2**14
+
+
+def n_blocks(n_slices: int, n_total_rows: int, block_size: int) -> int:
+    """The most blocks that `n_total_rows` rows can need, however they fall into `n_slices` slices."""
+    used = torch.sym_min(n_slices, n_total_rows)
+    return used + (n_total_rows - used) // block_size
+
+
+def metadata_layout(n_slices: int, width: int) -> PaddedLayout:
+    """The base of the metadata: sizes, offsets, block offsets and schedule, padded with -1.
+
+    Exported programs take views of the base by these offsets, so the layout can never change.
+    """
+    shapes = [(n_slices,), (n_slices + 1,), (N_BLOCK_SIZES, n_slices + 1), (N_BLOCK_SIZES, width)]
+    # Rows start on 16-byte boundaries, because a consumer's kernel is compiled for each alignment that it meets.
+    # They always have padding, or the compiler would make one graph for contiguous schedules and one for the rest.
+    return PaddedLayout(shapes, multiple=4, min_padding=1)
+
+
+def _layout_for_rows(n_slices: int, n_total_rows: int) -> PaddedLayout:
+    return metadata_layout(n_slices, n_blocks(n_slices, n_total_rows, BLOCK_SIZES[0]))
+
+
+_cached_layout_for_rows = functools.lru_cache(maxsize=1024)(_layout_for_rows)
+
+
+def layout_for_rows(n_slices: int, n_total_rows: int) -> PaddedLayout:
+    """The base of the metadata for `n_total_rows` rows."""
+    if not torch.compiler.is_compiling() and type(n_slices) is int and type(n_total_rows) is int:
+        return _cached_layout_for_rows(n_slices, n_total_rows)
+    return _layout_for_rows(n_slices, n_total_rows)
+
+
+RoutingTensors = tuple[Tensor, Tensor, Tensor, Tensor]
+"""The metadata's base, `scatter_indx`, `gather_indx` and `row_indx`."""
+
+
+def empty_routing(n_tokens: int, k: int, n_experts: int, device: torch.device) -> RoutingTensors:
+    """Allocate the outputs of routing."""
+    slots = n_tokens * k
+    return (
+        layout_for_rows(n_experts, slots).empty(dtype=torch.int32, device=device),
+        torch.empty(slots, dtype=torch.int32, device=device),
+        torch.empty(slots, dtype=torch.int32, device=device),
+        torch.empty((n_tokens, k), dtype=torch.int32, device=device),
+    )
+
+
+class Slices(NamedTuple):
+    """The part of the metadata that a matmul reads."""
+
+    sizes: Tensor
+    offs: Tensor
+    schedule: Tensor
+
+
+class Gate(NamedTuple):
+    """A gated activation that the kernels fuse. `alpha` and `limit` belong to "clamped_swiglu"."""
+
+    kind: str
+    alpha: float = 0.0
+    limit: float = 0.0
+
+    @property
+    def interleaved(self) -> bool:
+        """Whether gate and linear columns alternate. Otherwise the gate is the first half."""
+        return self.kind == "clamped_swiglu"

@@ -1,0 +1,189 @@
+"""From router logits or expert ids to everything that a ragged matmul needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from .checks import FLOATS, INTEGERS, check_count, check_devices, check_size, check_tensor
+from .dispatch import backend_for, can_skip_operator
+from .formats import MAX_ROWS, MAX_SLICES, MAX_TOPK_EXPERTS, empty_routing
+from .metadata import RaggedTensorMetadata, metadata_from_base
+from .operators import define
+
+Score = Literal["softmax", "sigmoid"]
+
+# Kernels round the slot count up to their blocks in 32 bits.
+MAX_SLOTS = MAX_ROWS + 1 - 2**20
+
+
+@dataclass
+class Routing:
+    """The slots of a batch, sorted by expert. All is int32.
+
+    A slot is `token * k + j`. A row is a kept slot's place in the sorted order; the sort is stable.
+
+    >>> routing = route(torch.tensor([[0, -1], [3, 1], [-1, -1]]), 4)
+    >>> routing.metadata.slice_sizes.tolist()
+    [1, 1, 0, 1]
+    >>> routing.scatter_indx.tolist(), routing.gather_indx.tolist()
+    ([0, 3, 2, -1, -1, -1], [0, 1, 1, -1, -1, -1])
+    >>> routing.row_indx.tolist()
+    [[0, -1], [2, 1], [-1, -1]]
+    """
+
+    metadata: RaggedTensorMetadata
+    """One slice for each expert, in `tokens * k` rows."""
+    scatter_indx: Tensor
+    """`[tokens * k]`: each row's slot, and -1 after the last kept row."""
+    gather_indx: Tensor
+    """`[tokens * k]`: each row's token, and -1 after the last kept row."""
+    row_indx: Tensor
+    """`[tokens, k]`: each slot's row, or -1 if it is dropped."""
+
+
+torch.export.register_dataclass(Routing, serialized_type_name="safe_ragged.Routing")
+
+
+def _routing(n_experts: int, base: Tensor, scatter_indx: Tensor, gather_indx: Tensor, row_indx: Tensor) -> Routing:
+    metadata = metadata_from_base(base, n_experts, row_indx.shape[0] * row_indx.shape[1])
+    return Routing(metadata, scatter_indx, gather_indx, row_indx)
+
+
+def _check_slots(n_tokens: int, k: int) -> None:
+    check_count("tokens * k", n_tokens * k, 0, MAX_SLOTS)
+
+
+def _route(expert_ids: Tensor, n_experts: int, expert_map: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return backend_for(expert_ids).route(expert_ids, n_experts, expert_map)
+
+
+def _route_fake(expert_ids: Tensor, n_experts: int, expert_map: Tensor | None) -> tuple[Tensor, ...]:
+    return empty_routing(expert_ids.shape[0], expert_ids.shape[1], n_experts, expert_ids.device)
+
+
+define("route", _route, _route_fake)
+
+
+def check_route_arguments(expert_ids: Tensor, expert_map: Tensor | None) -> None:
+    """Check the ids and the map, as `route` takes them."""
+    check_tensor("expert_ids", expert_ids, ("tokens", "k"), INTEGERS)
+    _check_slots(expert_ids.shape[0], expert_ids.shape[1])
+    if expert_map is not None:
+        check_tensor("expert_map", expert_map, ("global experts",), INTEGERS)
+        check_devices("expert_ids", expert_ids, expert_map=expert_map)
+
+
+def route(expert_ids: Tensor, n_experts: int, *, expert_map: Tensor | None = None) -> Routing:
+    """Sort the slots by expert.
+
+    Args:
+        expert_ids: `[tokens, k]`, of any integer dtype and strides. An id outside `[0, n_experts)` drops its slot.
+            An expert may repeat within a token.
+        n_experts: From 1 to 65,535. With `expert_map`, the local count.
+        expert_map: `[global experts]`: the local id of each global one, or -1. An id outside the map is dropped.
+    """
+    check_route_arguments(expert_ids, expert_map)
+    n_experts = check_count("n_experts", n_experts, 1, MAX_SLICES)
+    run = _route if can_skip_operator(expert_ids, expert_map) else torch.ops.safe_ragged.route
+    return _routing(n_experts, *run(expert_ids, n_experts, expert_map))
+
+
+def _topk(logits: Tensor, k: int, score: str, normalize: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    return backend_for(logits).topk(logits, k, score == "sigmoid", normalize, bias)
+
+
+def _topk_fake(logits: Tensor, k: int, *options: Any) -> tuple[Tensor, ...]:
+    return logits.new_empty((logits.shape[0], k)), logits.new_empty((logits.shape[0], k), dtype=torch.int32)
+
+
+def _topk_route(
+    logits: Tensor, k: int, score: str, normalize: bool, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    return backend_for(logits).topk_route(logits, k, score == "sigmoid", normalize, bias)
+
+
+def _topk_route_fake(logits: Tensor, k: int, *options: Any) -> tuple[Tensor, ...]:
+    return *_topk_fake(logits, k), *empty_routing(logits.shape[0], k, logits.shape[1], logits.device)
+
+
+def _topk_backward(grad: Tensor, logits: Tensor, expert_ids: Tensor, score: str, normalize: bool) -> Tensor:
+    return backend_for(logits).topk_backward(grad, logits, expert_ids, score == "sigmoid", normalize)
+
+
+def _topk_backward_fake(grad: Tensor, logits: Tensor, *others: Any) -> Tensor:
+    return logits.new_empty(logits.shape)
+
+
+def _save_topk(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    logits, _, ctx.score, ctx.normalize, _ = inputs
+    ctx.save_for_backward(logits, output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _topk_gradients(ctx: Any, grad: Tensor | None, *unused: Any) -> tuple[Tensor | None, ...]:
+    if grad is not None:
+        grad = torch.ops.safe_ragged.topk_backward(grad, *ctx.saved_tensors, ctx.score, ctx.normalize)
+    return grad, None, None, None, None
+
+
+define("topk", _topk, _topk_fake, _topk_gradients, _save_topk)
+define("topk_route", _topk_route, _topk_route_fake, _topk_gradients, _save_topk)
+define("topk_backward", _topk_backward, _topk_backward_fake)
+
+
+def check_score(score: str) -> None:
+    """Require the name of a score function."""
+    if score not in ("softmax", "sigmoid"):
+        raise ValueError(f"score: expected 'softmax' or 'sigmoid', got {score!r}")
+
+
+def _topk_arguments(logits: Tensor, k: int, score: str, normalize: bool, bias: Tensor | None) -> tuple[Any, ...]:
+    check_tensor("logits", logits, ("tokens", "experts"), FLOATS)
+    n_experts = check_count("logits.shape[1], the expert count", logits.shape[1], 1, MAX_TOPK_EXPERTS)
+    k = check_count("k", k, 1, n_experts)
+    _check_slots(logits.shape[0], k)
+    check_score(score)
+    if bias is not None:
+        check_tensor("bias", bias, ("experts",), FLOATS)
+        check_size("bias", bias, 0, n_experts, "the expert count")
+        check_devices("logits", logits, bias=bias)
+        bias = bias.detach()
+    return logits, k, score, bool(normalize), bias
+
+
+def choose_experts(
+    logits: Tensor, k: int, *, score: Score = "softmax", normalize: bool = True, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """`topk_route` without the sort."""
+    arguments = _topk_arguments(logits, k, score, normalize, bias)
+    return (_topk if can_skip_operator(logits, bias) else torch.ops.safe_ragged.topk)(*arguments)
+
+
+def topk_route(
+    logits: Tensor, k: int, *, score: Score = "softmax", normalize: bool = True, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor, Routing]:
+    """Choose each token's best `k` experts, and sort the slots by expert.
+
+    Args:
+        logits: `[tokens, experts]` in float32, float16 or bfloat16, with at most 16,384 experts.
+        k: From 1 to the expert count.
+        score: The function from logits to scores, computed in float32 over all experts.
+        normalize: Scale each token's weights so that they sum to 1.
+        bias: `[experts]`, added to the scores for the choice but not for the weights. It gets no gradient.
+
+    Returns:
+        The weights, `[tokens, k]` in the logits' dtype and differentiable in them; the int32 expert ids,
+        `[tokens, k]`; and their `Routing`. The best expert is first, ties go to the lower id, and NaN ranks highest.
+
+    >>> weights, expert_ids, routing = topk_route(torch.tensor([[0.0, 1, 2, 3, 4]]), 2)
+    >>> weights, expert_ids.tolist()
+    (tensor([[0.7311, 0.2689]]), [[4, 3]])
+    """
+    arguments = _topk_arguments(logits, k, score, normalize, bias)
+    run = _topk_route if can_skip_operator(logits, bias) else torch.ops.safe_ragged.topk_route
+    weights, expert_ids, *tensors = run(*arguments)
+    return weights, expert_ids, _routing(logits.shape[1], *tensors)

@@ -1,0 +1,100 @@
+import contextlib
+import importlib.util
+import os
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+import hypothesis
+import pytest
+import torch
+
+from safe_ragged import dispatch
+from tests.support.upstream import load_upstream
+
+HAS_GPU = torch.cuda.is_available()
+
+# A graph cached from other code would hide a change.
+_cache = tempfile.TemporaryDirectory(prefix="safe_ragged_inductor_", ignore_cleanup_errors=True)
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", _cache.name)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+load_upstream()  # its shims must be in place before anything imports it
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@dataclass
+class Target:
+    """Where a test runs: the PyTorch path on the CPU, or the kernels on the GPU or in the interpreter."""
+
+    device: str
+    log: Any = None
+    """The interpreter's log, if the kernels run there."""
+
+    def compile(self, function, **options):
+        backend = "inductor" if self.log is None else "aot_eager"
+        return torch.compile(function, **{"fullgraph": True, "backend": backend, **options})
+
+    def tensor(self, values, dtype=torch.int32):
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+
+@contextlib.contextmanager
+def poisoned_memory():
+    """Make `torch.empty` return NaN, or the largest integer."""
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def device():
+    """The GPU if there is one, with the back end that a user gets there."""
+    return "cuda" if HAS_GPU else "cpu"
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """The Triton kernels. Without a GPU they are interpreted, on poisoned memory, and a stray access fails the test."""
+    if not importlib.util.find_spec("triton"):
+        pytest.skip("needs Triton")
+    monkeypatch.setattr(dispatch, "_kernels", dispatch._load_kernels())
+    monkeypatch.setattr(dispatch, "_forced", "triton")
+    if HAS_GPU:
+        monkeypatch.setattr(dispatch, "_forced", None)
+        yield Target("cuda")
+        return
+    from tests.support.interpreter import interpret
+
+    with interpret() as log, poisoned_memory():
+        yield Target("cpu", log)
+    assert log.strays == []
+
+
+@pytest.fixture(params=["pytorch_path", "kernels"])
+def target(request):
+    """Both back ends in turn."""
+    return request.getfixturevalue("kernels") if request.param == "kernels" else Target("cpu")
+
+
+@pytest.fixture
+def upstream():
+    """The `triton_kernels` package."""
+    return load_upstream() or pytest.skip("needs upstream")
