@@ -1,0 +1,157 @@
+"""A block that knows only upstream's API compiles whole after `patch()`."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from safe_ragged import compat
+from tests.support.upstream import record_compat_launches
+
+pytest.importorskip("triton_kernels.matmul")
+
+from tests.support.interpreter import pretend_gpu
+from tests.support.upstream_block import WEIGHT_FORMATS, UpstreamBlock
+
+SMALL = {"n_experts": 8, "hidden": 128, "inner": 128}
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    with torch.no_grad():
+        yield
+    compat.unpatch()
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    compat.patch()
+    return record_compat_launches(monkeypatch)
+
+
+def small_block(weights):
+    with pretend_gpu():
+        return UpstreamBlock(weights, "cpu", **SMALL)
+
+
+def tokens(n_tokens, block):
+    return torch.randn(n_tokens, len(block.router), dtype=torch.bfloat16, device=block.router.device)
+
+
+def launches_of(function, x, launches):
+    launches.clear()
+    return function(x).tolist(), launches.copy()
+
+
+@pytest.mark.parametrize("weights", WEIGHT_FORMATS)
+def test_one_graph_serves_all_layers_and_token_counts(weights, launches):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    with pretend_gpu():
+        for block in [small_block(weights) for _ in range(2)]:
+            compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=backend)
+            for n_tokens in (5, 2, 33, 257):
+                x = tokens(n_tokens, block)
+                assert launches_of(compiled, x, launches) == launches_of(block, x, launches)
+    assert len(graphs) == 1
+
+
+@pytest.mark.slow
+def test_inductor_launches_what_eager_launches(launches):
+    block = small_block("mxfp4")
+    compiled = torch.compile(block, fullgraph=True, dynamic=True)
+    for n_tokens in (5, 33):
+        x = tokens(n_tokens, block)
+        assert launches_of(compiled, x, launches) == launches_of(block, x, launches)
+
+
+def test_cuda_graphs_would_not_copy_the_weights(launches):
+    copied = []
+
+    def backend(graph, inputs):
+        for node, value in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
+            if isinstance(value, torch.Tensor) and not node.meta["tensor_dict"].get("_dynamo_static_input_type"):
+                copied.append(value.shape)
+        return graph
+
+    block = small_block("mxfp4")
+    torch.compile(block, fullgraph=True, backend=backend)(tokens(5, block))
+    assert copied == [(5, 128)]
+
+
+LOAD = """
+import sys, pytest, torch
+from tests.support.upstream import load_upstream, record_compat_launches
+load_upstream()
+launches = record_compat_launches(pytest.MonkeyPatch())
+x, expected = torch.load(sys.argv[1] + "/io.pt", weights_only=False)
+assert (torch.export.load(sys.argv[1] + "/block.pt2").module()(x).tolist(), launches) == expected
+"""
+
+
+def test_an_exported_block_runs_in_a_fresh_process(launches, tmp_path):
+    block = small_block("mxfp4")
+    program = torch.export.export(block, (tokens(5, block),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    torch.export.save(program, tmp_path / "block.pt2")
+    x = tokens(9, block)
+    torch.save((x, launches_of(block, x, launches)), tmp_path / "io.pt")
+    done = subprocess.run([sys.executable, "-c", LOAD, str(tmp_path)], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+
+
+def assert_same_output(actual, expected):
+    """The two softmax kernels may round a routing weight to neighbouring bfloat16 values. All else is bit for bit."""
+    assert expected.isfinite().all()
+    assert expected.std() > 0.05
+    assert (actual == expected).float().mean() > 0.9
+    torch.testing.assert_close(actual, expected, rtol=0, atol=2**-6 * expected.abs().max().item())
+
+
+def unpatched_outputs(weights, token_counts):
+    block = UpstreamBlock(weights, "cuda")
+    inputs = [tokens(n_tokens, block) for n_tokens in token_counts]
+    pairs = [(x, block(x)) for x in inputs]
+    compat.patch()
+    return block, pairs
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("weights", WEIGHT_FORMATS)
+def test_compiled_block_equals_unpatched_eager(weights):
+    block, pairs = unpatched_outputs(weights, (48, 64, 2048))
+    compiled = torch.compile(block, fullgraph=True, dynamic=True)
+    compiled(pairs[0][0])
+    for x, expected in pairs:
+        assert torch.equal(block(x), expected)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_same_output(compiled(x), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("weights", WEIGHT_FORMATS)
+def test_block_replays_as_a_cuda_graph(weights):
+    block, pairs = unpatched_outputs(weights, [64] * 4 + [48] * 4)
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, mode="reduce-overhead")
+    counters.clear()
+    for x, expected in pairs:
+        assert_same_output(compiled(x), expected)
+    assert counters["inductor"]["cudagraph_skips"] == 0
+
+    # A replay runs no Python, so it never reaches upstream's host code.
+    with pytest.MonkeyPatch.context() as context:
+        context.setitem(compat.upstream.found.functions, "matmul", None)
+        assert_same_output(compiled(pairs[0][0]), pairs[0][1])
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("weights", WEIGHT_FORMATS)
+def test_compiled_block_at_an_odd_token_count(weights):
+    block, [(x, expected)] = unpatched_outputs(weights, [33])
+    assert_same_output(torch.compile(block, fullgraph=True, dynamic=True)(x), expected)
