@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,12 +23,28 @@ MAX_ROWS = 2**31 - 1
 MAX_TOPK_EXPERTS = 2**14
 
 
+_Result = TypeVar("_Result")
+
+
+def cache_concrete(function: Callable[[int, int], _Result]) -> Callable[[int, int], _Result]:
+    """Cache a function of two sizes, except where they may be symbolic. Eager calls are bound by host time."""
+    cached = functools.lru_cache(maxsize=1024)(function)
+
+    def wrapper(first: int, second: int) -> _Result:
+        if not torch.compiler.is_compiling() and type(first) is int and type(second) is int:
+            return cached(first, second)
+        return function(first, second)
+
+    return wrapper
+
+
 def n_blocks(n_slices: int, n_total_rows: int, block_size: int) -> int:
     """The most blocks that `n_total_rows` rows can need, however they fall into `n_slices` slices."""
     used = torch.sym_min(n_slices, n_total_rows)
     return used + (n_total_rows - used) // block_size
 
 
+@cache_concrete
 def metadata_layout(n_slices: int, width: int) -> PaddedLayout:
     """The base of the metadata: sizes, offsets, block offsets and schedule, padded with -1.
 
@@ -39,18 +56,10 @@ def metadata_layout(n_slices: int, width: int) -> PaddedLayout:
     return PaddedLayout(shapes, multiple=4, min_padding=1)
 
 
-def _layout_for_rows(n_slices: int, n_total_rows: int) -> PaddedLayout:
-    return metadata_layout(n_slices, n_blocks(n_slices, n_total_rows, BLOCK_SIZES[0]))
-
-
-_cached_layout_for_rows = functools.lru_cache(maxsize=1024)(_layout_for_rows)
-
-
+@cache_concrete
 def layout_for_rows(n_slices: int, n_total_rows: int) -> PaddedLayout:
     """The base of the metadata for `n_total_rows` rows."""
-    if not torch.compiler.is_compiling() and type(n_slices) is int and type(n_total_rows) is int:
-        return _cached_layout_for_rows(n_slices, n_total_rows)
-    return _layout_for_rows(n_slices, n_total_rows)
+    return metadata_layout(n_slices, n_blocks(n_slices, n_total_rows, BLOCK_SIZES[0]))
 
 
 RoutingTensors = tuple[Tensor, Tensor, Tensor, Tensor]

@@ -1,0 +1,97 @@
+"""The fused activations and their derivatives, in float32, and the kernel that goes back through them."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..formats import Gate
+from .launch import await_inputs, launch, overlap, power_of_two
+
+
+@triton.jit
+def _factors(gating, linear, alpha, limit, GATE: tl.constexpr):
+    """Return the gate's activation, its derivative, and the linear factor."""
+    if GATE == "geglu":
+        share = 0.5 + 0.5 * tl.erf(gating * 0.7071067811865476)
+        slope = tl.exp(-0.5 * gating * gating) * 0.3989422804014327
+    elif GATE == "geglu_tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2 u).
+        square = gating * gating
+        share = tl.sigmoid(1.5957691216057308 * gating * (1 + 0.044715 * square))
+        slope = share * (1 - share) * 1.5957691216057308 * (1 + 0.134145 * square)
+    elif GATE == "swiglu":
+        share = tl.sigmoid(gating)
+        slope = share * (1 - share)
+    else:
+        # Comparisons let NaN through, as `clamp` does in PyTorch.
+        gating = tl.where(gating > limit, limit, gating)
+        linear = tl.where(linear > limit, limit, tl.where(linear < -limit, -limit, linear)) + 1
+        share = tl.sigmoid(alpha * gating)
+        slope = share * (1 - share) * alpha
+    return gating * share, share + gating * slope, linear
+
+
+@triton.jit
+def activate(gating, linear, alpha, limit, GATE: tl.constexpr):
+    left, _, right = _factors(gating, linear, alpha, limit, GATE)
+    return left * right
+
+
+@triton.jit
+def gate_backward_kernel(
+    Pre, DPre, Weighted, DWeights, Grad, Weights, RowOf, weight_token_stride, weight_rank_stride, inner, alpha, limit,
+    K: tl.constexpr, GATE: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """One program for each slot."""
+    await_inputs(OVERLAP)
+    slot = tl.program_id(0).to(tl.int64)
+    row = tl.load(RowOf + slot).to(tl.int64)
+    weight = tl.load(Weights + slot // K * weight_token_stride + slot % K * weight_rank_stride).to(tl.float32)
+    products = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, tl.where(row >= 0, inner, 0), BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        pairs = 2 * start + tl.arange(0, 2 * BLOCK)
+        inside = columns < inner
+        if INTERLEAVED:
+            both = tl.load(Pre + row * 2 * inner + pairs, mask=pairs < 2 * inner, other=0).to(tl.float32)
+            gating, linear = tl.split(tl.reshape(both, [BLOCK, 2]))
+        else:
+            gating = tl.load(Pre + row * 2 * inner + columns, mask=inside, other=0).to(tl.float32)
+            linear = tl.load(Pre + row * 2 * inner + inner + columns, mask=inside, other=0).to(tl.float32)
+        if Grad is not None:
+            grad = tl.load(Grad + row * inner + columns, mask=inside, other=0).to(tl.float32)
+        left, derivative, right = _factors(gating, linear, alpha, limit, GATE)
+        if Weighted is not None:
+            tl.store(Weighted + row * inner + columns, left * right * weight, mask=inside)
+        if DWeights is not None:
+            products += grad * left * right
+        if DPre is not None:
+            d_gating, d_linear = grad * weight * right * derivative, grad * weight * left
+            if GATE == "clamped_swiglu":
+                d_gating = tl.where(gating <= limit, d_gating, 0.0)
+                d_linear = tl.where(tl.abs(linear) <= limit, d_linear, 0.0)
+            if INTERLEAVED:
+                tl.store(DPre + row * 2 * inner + pairs, tl.interleave(d_gating, d_linear), mask=pairs < 2 * inner)
+            else:
+                tl.store(DPre + row * 2 * inner + columns, d_gating, mask=inside)
+                tl.store(DPre + row * 2 * inner + inner + columns, d_linear, mask=inside)
+    if DWeights is not None:
+        tl.store(DWeights + slot, tl.sum(products, 0))
+
+
+def gate_backward(
+    pre: Tensor, grad: Tensor | None, weights: Tensor, row_indx: Tensor, gate: Gate, needs: tuple[bool, bool, bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """As in `reference`. Rows after the last kept one are left unwritten, and no matmul reads them."""
+    inner = pre.shape[1] // 2
+    d_pre = torch.empty_like(pre) if needs[0] else None
+    weighted = pre.new_empty((pre.shape[0], inner)) if needs[1] else None
+    d_weights = pre.new_empty(row_indx.shape, dtype=torch.float32) if needs[2] else None
+    block = min(power_of_two(inner, 256), 1024)
+    launch(
+        gate_backward_kernel, (row_indx.numel(), 1), pre, d_pre, weighted, d_weights, grad, weights, row_indx,
+        *weights.stride(), inner, gate.alpha, gate.limit, K=row_indx.shape[1], GATE=gate.kind,
+        INTERLEAVED=gate.interleaved, BLOCK=block, **overlap(pre.device), num_warps=block // 256,
+    )  # fmt: skip
+    return d_pre, weighted, d_weights

@@ -1,0 +1,96 @@
+"""Launching: on the tensor's device, with little host time, and visibly to a compiler that is tracing."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class Hardware(NamedTuple):
+    """What the launchers need to know of a device."""
+
+    table: str
+    """The tile table that serves it."""
+    processors: int
+    overlap: bool
+    """Whether a kernel can be launched while the one before it still runs."""
+
+
+@functools.cache
+def hardware(device: torch.device) -> Hardware:
+    if device.type != "cuda":
+        return Hardware("generic", 4, False)
+    properties = torch.cuda.get_device_properties(device)
+    hopper = not torch.version.hip and properties.major == 9
+    return Hardware("sm90" if hopper else "generic", properties.multi_processor_count, hopper)
+
+
+def cdiv(value: int, divisor: int) -> int:
+    return (value + divisor - 1) // divisor
+
+
+def power_of_two(value: int, at_least: int = 1) -> int:
+    """The smallest power of two that is no less than either argument."""
+    return 1 << (max(value, at_least) - 1).bit_length()
+
+
+def strides(tensor: Tensor | None, n_dims: int) -> tuple[int, ...]:
+    return (0,) * n_dims if tensor is None else tensor.stride()
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr):
+    """Come first in a kernel: wait until the kernel before has finished, and let the next one be launched."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+def _variant(argument: Any) -> Any:
+    """All that Triton may specialise a kernel on, for NVIDIA."""
+    if type(argument) is int:
+        return 1 if argument == 1 else 2 + (argument & 15 == 0) + 2 * (argument >= 2**31)
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.data_ptr() & 15 == 0
+    if argument is None or type(argument) is float:
+        return type(argument)
+    return argument.base.dtype, *argument.block_shape
+
+
+_compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+
+
+def launch(kernel: Any, grid: tuple[int, int], *arguments: Any, **constants: Any) -> None:
+    """Run `kernel`, whose first argument is a tensor that a launcher allocated. `constants` are its constexprs and Triton's options."""
+    first = arguments[0]
+    output = first if isinstance(first, Tensor) else first.base
+    if type(output) is not Tensor:  # fake or functional, inside a `triton_op`
+        torch.library.wrap_triton(kernel)[grid](*arguments, **constants)
+        return
+    if grid[0] == 0 or grid[1] == 0:
+        return
+    if not output.is_cuda:
+        kernel[grid](*arguments, **constants)
+        return
+    index = output.get_device()
+    if torch.version.hip or index != torch.cuda.current_device():
+        with torch.cuda.device(index):
+            kernel[grid](*arguments, **constants)
+        return
+    # Finding the compiled kernel here halves the host time of a launch.
+    key = (kernel.fn, index, *map(_variant, arguments), *constants.values())
+    if (found := _compiled.get(key)) is None:
+        compiled = kernel[grid](*arguments, **constants)
+        _compiled[key] = compiled, [constants[name] for name in kernel.arg_names[len(arguments) :]]
+    else:
+        found[0][(*grid, 1)](*arguments, *found[1], stream=torch._C._cuda_getCurrentRawStream(index))
+
+
+def overlap(device: torch.device, *, follows: bool = True) -> dict[str, bool]:
+    """The constants of a kernel that calls `await_inputs`. It is launched early if it `follows` one of ours."""
+    if not hardware(device).overlap:
+        return {"OVERLAP": False}
+    return {"OVERLAP": True, "launch_pdl": follows}

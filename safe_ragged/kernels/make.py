@@ -1,0 +1,64 @@
+"""Make: the metadata from the slice sizes, in one launch."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..formats import cache_concrete, layout_for_rows
+from .launch import cdiv, launch
+from .schedule import LAYOUT_NAMES, layout_arguments, share_schedule, write_metadata
+
+# (most slices, which is the chunk that a program sums at once; warps). One warp needs no barrier.
+CHUNKS = ((32, 1), (128, 1), (256, 1), (512, 2), (1024, 4))
+MAX_GROUPS = 384
+
+
+class Plan(NamedTuple):
+    """How make shares out its work."""
+
+    numel: int
+    grid: tuple[int, int]
+    arguments: tuple[int, ...]
+    """The layout's, then `n_groups` and `per_group`."""
+    chunk: int
+    warps: int
+
+
+@cache_concrete
+def plan(n_slices: int, n_rows: int) -> Plan:
+    layout = layout_for_rows(n_slices, n_rows)
+    per_group = torch.sym_max(cdiv(n_slices, MAX_GROUPS), 1)
+    n_groups = cdiv(n_slices, per_group)
+    # Any chunk serves any count, so a symbolic count needs no guard.
+    chunk, warps = next((choice for choice in CHUNKS if statically_known_true(n_slices <= choice[0])), CHUNKS[-1])
+    grid = share_schedule(n_groups, layout.regions[3].row_stride)
+    return Plan(layout.numel, grid, (*layout_arguments(layout), n_groups, per_group), chunk, warps)
+
+
+@triton.jit(do_not_specialize=["n_slices", "n_rows", *LAYOUT_NAMES, "n_groups"])
+def make_kernel(
+    Base, Sizes, size_stride, n_slices, n_rows,
+    sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride,
+    n_groups, per_group, CHUNK: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    write_metadata(
+        Base, Sizes, size_stride, n_slices, n_rows,
+        sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride,
+        tl.program_id(0), n_groups, per_group, tl.num_programs(0), tl.program_id(1), tl.num_programs(1), CHUNK, WIDTH,
+    )  # fmt: skip
+
+
+def make_metadata(slice_sizes: Tensor, n_total_rows: int) -> Tensor:
+    """Return the metadata's base for `slice_sizes`, `[n]`."""
+    n_slices = slice_sizes.shape[0]
+    numel, grid, arguments, chunk, warps = plan(n_slices, n_total_rows)
+    base = torch.empty(numel, dtype=torch.int32, device=slice_sizes.device)
+    launch(
+        make_kernel, grid, base, slice_sizes, slice_sizes.stride(0), n_slices, n_total_rows, *arguments,
+        CHUNK=chunk, WIDTH=32 * warps, num_warps=warps,
+    )  # fmt: skip
+    return base

@@ -1,0 +1,63 @@
+"""What the two matmul kernels share: the product of two tiles, tile order, and TMA descriptors."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor
+
+
+def precision(x: Tensor) -> str:
+    """How `multiply` treats `x`, following PyTorch's TF32 setting."""
+    if x.dtype != torch.float32:
+        return "half"
+    return "tf32" if x.is_cuda and not torch.version.hip and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+
+
+def suits_tma(x: Tensor) -> bool:
+    """Whether the copy engine can address `x`: a dense last dimension, and all else on 16-byte boundaries."""
+    *outer, last = x.stride()
+    aligned = all(stride > 0 and stride * x.element_size() % 16 == 0 for stride in outer)
+    return aligned and last == 1 and x.data_ptr() % 16 == 0 and 0 < min(x.shape) <= max(x.shape) <= 2**30
+
+
+def ragged_descriptor(x: Tensor, rows: int, columns: int) -> Any:
+    """A descriptor of `x`, `[rows, columns]`, whose accesses the hardware clips to one slice."""
+    return create_ragged_descriptor(x, [rows, columns])
+
+
+@triton.jit
+def _round_to_tf32(x):
+    """Tensor cores would cut the low bits off, which doubles the error and biases it."""
+    rounded = ((x.to(tl.uint32, bitcast=True) + 0x1000) & 0xFFFFE000).to(tl.float32, bitcast=True)
+    return tl.where(x == x, rounded, x)
+
+
+@triton.jit
+def multiply(a, b, total, PRECISION: tl.constexpr):
+    """`total + a @ b` in float32."""
+    if PRECISION == "half":
+        total = tl.dot(a, b, total)
+    elif PRECISION == "tf32":
+        total = tl.dot(_round_to_tf32(a), _round_to_tf32(b), total, input_precision="tf32")
+    else:
+        # A sum of the tiles' sums has less error than one long chain. Triton would fold a plain `+` into the chain.
+        total = tl.fma(tl.dot(a, b, input_precision="ieee"), tl.full(total.shape, 1, tl.float32), total)
+    return total
+
+
+@triton.jit
+def locate(tile, tiles_m, tiles_n, GROUP: tl.constexpr):
+    """The row and column of a tile. `GROUP` rows go through the columns together, so both operands stay in L2."""
+    first = tile // (GROUP * tiles_n) * GROUP
+    height = tl.minimum(tiles_m - first, GROUP)
+    within = tile - first * tiles_n
+    return first + within % height, within // height
+
+
+@triton.jit
+def halves(tile):
+    """The left and right half of a tile. Storing them in turn leaves shared memory for one more stage."""
+    return tl.split(tl.permute(tl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2]), [0, 2, 1]))

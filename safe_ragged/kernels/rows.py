@@ -1,0 +1,184 @@
+"""Kernels that move and sum rows. Every sum has a fixed order, so results repeat bit for bit."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..formats import Slices
+from .launch import await_inputs, cdiv, launch, overlap, power_of_two
+
+
+def _column_block(n_columns: int, most: int = 1024) -> int:
+    return min(power_of_two(n_columns, 256), most)
+
+
+@triton.jit
+def slice_span(start, size, n_rows):
+    """A slice's first row and row count, cut to the rows that exist."""
+    exists = (start >= 0) & (start < n_rows) & (size > 0)
+    return tl.where(exists, start, 0), tl.where(exists, tl.minimum(size, n_rows - start), 0)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def combine_kernel(
+    Out, Rows, RowOf, Weights, weight_token_stride, weight_rank_stride, n_rows, n_columns,
+    K: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for j in tl.range(0, K, loop_unroll_factor=max(min(K, 8), 1)):
+        row = tl.load(RowOf + token * K + j)
+        kept = (row >= 0) & (row < n_rows)
+        term = tl.load(Rows + row.to(tl.int64) * n_columns + columns, mask=kept & (columns < n_columns), other=0)
+        if Weights is None:
+            total += term.to(tl.float32)
+        else:
+            weight = tl.load(Weights + token * weight_token_stride + tl.cast(j, tl.int64) * weight_rank_stride)
+            total += term.to(tl.float32) * tl.where(kept, weight.to(tl.float32), 0.0)
+    tl.store(Out + token * n_columns + columns, total, mask=columns < n_columns)
+
+
+def combine(rows: Tensor, row_indx: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Return `[tokens, columns]`: the sum over `j` of `weights[token, j] * rows[row_indx[token, j]]`."""
+    (n_tokens, k), n_columns = row_indx.shape, rows.shape[1]
+    out = torch.empty((n_tokens, n_columns), dtype=rows.dtype, device=rows.device)
+    block = _column_block(n_columns, 256 if n_tokens <= 128 else 1024)
+    launch(
+        combine_kernel, (n_tokens, cdiv(n_columns, block)), out, rows.contiguous(), row_indx.contiguous(), weights,
+        *((0, 0) if weights is None else weights.stride()), rows.shape[0], n_columns,
+        K=k, BLOCK=block, **overlap(rows.device), num_warps=block // 256,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _load_rows(X, Gather, Scale, rows, is_row, columns, row_stride, column_stride, n_sources, n_columns):
+    """`x[gather[rows], columns] * scale[rows]`, with zeros for all that does not exist."""
+    sources = rows
+    if Gather is not None:
+        sources = tl.load(Gather + rows, mask=is_row, other=-1)
+        is_row = is_row & (sources >= 0) & (sources < n_sources)
+    at = sources.to(tl.int64)[:, None] * row_stride + columns.to(tl.int64)[None, :] * column_stride
+    values = tl.load(X + at, mask=is_row[:, None] & (columns < n_columns)[None, :], other=0)
+    if Scale is not None:
+        values = values.to(tl.float32) * tl.load(Scale + rows, mask=is_row, other=0).to(tl.float32)[:, None]
+    return values
+
+
+@triton.jit(do_not_specialize=["n_rows", "n_sources"])
+def spread_kernel(
+    Out, X, Gather, Scale, row_stride, column_stride, n_rows, n_sources, n_columns,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    for start in range(0, n_columns, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        values = _load_rows(
+            X, Gather, Scale, rows, rows < n_rows, columns, row_stride, column_stride, n_sources, n_columns
+        )
+        inside = (rows < n_rows)[:, None] & (columns < n_columns)[None, :]
+        tl.store(Out + rows.to(tl.int64)[:, None] * n_columns + columns[None, :], values, mask=inside)
+
+
+def spread(x: Tensor, gather: Tensor, scale: Tensor | None = None) -> Tensor:
+    """Return `[rows, columns]`: `x[gather[row]] * scale[row]`, and zeros for an index outside `x`."""
+    n_rows, n_columns = gather.shape[0], x.shape[1]
+    out = torch.empty((n_rows, n_columns), dtype=x.dtype, device=x.device)
+    launch(
+        spread_kernel, (cdiv(n_rows, 4), 1), out, x, gather.contiguous(), scale, *x.stride(), n_rows, *x.shape,
+        ROWS=4, BLOCK=_column_block(n_columns), **overlap(x.device), num_warps=4,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["n_rows", "n_sources"])
+def slice_sum_kernel(
+    Out, X, Gather, Scale, Sizes, Offs, row_stride, column_stride, n_rows, n_sources, n_columns,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    i = tl.program_id(0)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    start, size = slice_span(tl.load(Offs + i), tl.load(Sizes + i), n_rows)
+    total = tl.zeros([ROWS, BLOCK], tl.float32)
+    for first in range(0, size, ROWS):
+        rows = first + tl.arange(0, ROWS)
+        total += _load_rows(
+            X, Gather, Scale, start + rows, rows < size, columns, row_stride, column_stride, n_sources, n_columns
+        ).to(tl.float32)
+    tl.store(Out + i.to(tl.int64) * n_columns + columns, tl.sum(total, 0), mask=columns < n_columns)
+
+
+def slice_sum(
+    x: Tensor, sizes: Tensor, offs: Tensor, gather: Tensor | None = None, scale: Tensor | None = None
+) -> Tensor:
+    """Return `[slices, columns]`: the sum over each slice of the rows of `x[gather]`, each times `scale[row]`."""
+    n_slices, n_rows, n_columns = sizes.shape[0], (x if gather is None else gather).shape[0], x.shape[1]
+    out = torch.empty((n_slices, n_columns), dtype=x.dtype, device=x.device)
+    rows, block = (8, 512) if n_rows <= 16 * n_slices else (64, 64)
+    launch(
+        slice_sum_kernel, (n_slices, cdiv(n_columns, block)), out, x, gather, scale, sizes, offs, *x.stride(), n_rows,
+        *x.shape, ROWS=rows, BLOCK=block, **overlap(x.device), num_warps=4,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["n_entries"])
+def slot_dots_kernel(
+    Out, X, Table, Index, x_row_stride, x_column_stride, table_row_stride, table_column_stride, n_entries, n_columns,
+    K: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    slot = tl.program_id(0).to(tl.int64)
+    entry = tl.load(Index + slot).to(tl.int64)
+    total = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, tl.where((entry >= 0) & (entry < n_entries), n_columns, 0), BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        inside, wide = columns < n_columns, columns.to(tl.int64)
+        left = tl.load(X + slot // K * x_row_stride + wide * x_column_stride, mask=inside, other=0)
+        right = tl.load(Table + entry * table_row_stride + wide * table_column_stride, mask=inside, other=0)
+        total += left.to(tl.float32) * right.to(tl.float32)
+    tl.store(Out + slot, tl.sum(total, 0))
+
+
+def slot_dots(x: Tensor, table: Tensor, index: Tensor) -> Tensor:
+    """Return `[tokens, k]` in float32: `x[token] . table[index[token, j]]`, and 0 where the index is -1."""
+    out = torch.empty(index.shape, dtype=torch.float32, device=x.device)
+    block = _column_block(x.shape[1])
+    launch(
+        slot_dots_kernel, (index.numel(), 1), out, x, table, index.contiguous(), *x.stride(), *table.stride(),
+        *table.shape, K=index.shape[1], BLOCK=block, **overlap(x.device), num_warps=block // 256,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["n_slices", "n_rows"])
+def zero_rest_kernel(
+    Out, Sizes, Offs, n_slices, n_rows, n_columns, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+):
+    await_inputs(OVERLAP)
+    first = tl.program_id(0) * ROWS
+    last = tl.minimum(first + ROWS, n_rows)
+    covered = tl.zeros([BLOCK], tl.int32)
+    for lowest in range(0, n_slices, BLOCK):
+        ids = lowest + tl.arange(0, BLOCK)
+        offs, sizes = tl.load(Offs + ids, ids < n_slices, other=0), tl.load(Sizes + ids, ids < n_slices, other=0)
+        starts, sizes = slice_span(offs, sizes, n_rows)
+        covered += tl.maximum(tl.minimum(starts + sizes, last) - tl.maximum(starts, first), 0)
+    if tl.sum(covered, 0) != last - first:
+        Tile, length = Out + first.to(tl.int64) * n_columns, (last - first).to(tl.int64) * n_columns
+        for start in range(0, length, 8 * BLOCK):
+            at = start + tl.arange(0, 8 * BLOCK)
+            tl.store(Tile + at, tl.zeros([8 * BLOCK], tl.float32), mask=at < length)
+
+
+def zero_rest(out: Tensor, slices: Slices, n_slices: int) -> None:
+    """Clear each tile of `out` that has a row in none of the first `n_slices` slices. The matmul comes after."""
+    launch(
+        zero_rest_kernel, (cdiv(out.shape[0], 64), 1), out, slices.sizes, slices.offs, n_slices, *out.shape,
+        ROWS=64, BLOCK=256, **overlap(out.device), num_warps=4,
+    )  # fmt: skip

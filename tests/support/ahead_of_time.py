@@ -1,0 +1,40 @@
+"""Compile kernels for a GPU that is not there, with the arguments that the library would launch them with."""
+
+import contextlib
+from unittest import mock
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from safe_ragged import dispatch
+from safe_ragged.kernels import launch, tiles
+from tests.support.interpreter import pretend_gpu
+
+# The target, and the shared memory that a program may use on it.
+GPUS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), 163 * 1024),
+    "sm_90": (GPUTarget("cuda", 90, 32), 227 * 1024),
+    "sm_100": (GPUTarget("cuda", 100, 32), 227 * 1024),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 * 1024),
+}
+
+
+@contextlib.contextmanager
+def compile_only(gpu):
+    """Turn each launch into a compilation for `gpu`, and yield the list of compiled kernels."""
+    compiled, run = [], JITFunction.run
+    hardware = launch.Hardware("sm90" if gpu == "sm_90" else "generic", 132, gpu == "sm_90")
+
+    def warm_up(kernel, *args, grid, warmup, **kwargs):
+        compiled.append(run(kernel, *args, grid=grid, warmup=True, **kwargs))
+
+    with (
+        pretend_gpu(GPUS[gpu][0]),
+        mock.patch.object(JITFunction, "run", warm_up),
+        mock.patch.object(dispatch, "_forced", "triton"),
+        mock.patch.object(torch, "empty", torch.zeros),  # no kernel runs, and PyTorch still indexes with the results
+        mock.patch.object(launch, "hardware", lambda device: hardware),
+        mock.patch.object(tiles, "hardware", lambda device: hardware),
+    ):
+        yield compiled
