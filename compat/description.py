@@ -106,7 +106,7 @@ class Description:
         """Where each tensor was found, as in `precision_config.b_mx_scale`."""
         self.outputs: list[int] = []
         """The indices of the tensors that upstream writes to."""
-        self.sizes: list[int] = []
+        self.sizes: list[int | torch.SymInt] = []
         self.text: str = _as_json(tuple([self._field(name, value, name, False) for name, value in arguments.items()]))
 
     def _field(self, name: str, value: Any, path: str, in_output: bool) -> tuple[str, Any]:

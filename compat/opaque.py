@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,9 +33,33 @@ def _prepare(
     return rebuild(fields, tensors, sizes), [tensors[index] for index in outputs]
 
 
+@contextlib.contextmanager
+def _transient_scratch(device: torch.device) -> Iterator[None]:
+    """Give upstream's persistent kernel scratch memory that is freed after the launch.
+
+    Its own allocator keeps each buffer for good, and `mode="reduce-overhead"` refuses a live tensor in its memory pool
+    that is no output of the graph.
+    """
+
+    def allocate(size: int, alignment: int, stream: int | None) -> Tensor:
+        return torch.empty(size, dtype=torch.int8, device=device)
+
+    module = sys.modules.get(f"{upstream.PACKAGE}.matmul_details._p_matmul")
+    allocators = getattr(module, "_per_device_alloc_fns", {})
+    theirs, allocators[device] = allocators.get(device), allocate
+    try:
+        yield
+    finally:
+        if theirs is None:
+            allocators.pop(device, None)
+        else:
+            allocators[device] = theirs
+
+
 def _call_upstream(function: str, description: str, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
     arguments, copies = _prepare(function, description, tensors, sizes)
-    result = upstream.found.functions[function](**arguments)
+    with _transient_scratch(tensors[0].device):
+        result = upstream.found.functions[function](**arguments)
     first, *others = result if isinstance(result, tuple) else (result,)
     if "b_ragged_metadata" in arguments and first.dim() == 2:  # upstream drops a batch of 1 if the result is empty
         first = first[None]

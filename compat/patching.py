@@ -20,6 +20,7 @@ _replaced: list[tuple[Any, str, Any]] = []
 _constructors: dict[type, Callable[..., None]] = {}
 
 
+@functools.cache
 def _traceable_constructor(cls: Any) -> Callable[..., None]:
     """Dynamo cannot build a dataclass whose default is an object, unless it reaches `__init__` through a global."""
     _constructors[cls] = cls.__init__

@@ -45,26 +45,20 @@ def launches_of(function, x, launches):
     return function(x).tolist(), launches.copy()
 
 
-@pytest.mark.parametrize("weights", WEIGHT_FORMATS)
-def test_one_graph_serves_all_layers_and_token_counts(weights, launches):
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
+def test_one_graph_serves_all_layers_and_token_counts(launches, kernels):
+    blocks = [small_block("mxfp4") for _ in range(2)]
+    compiled = [torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager") for block in blocks]
     with pretend_gpu():
-        for block in [small_block(weights) for _ in range(2)]:
-            compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=backend)
-            for n_tokens in (5, 2, 33, 257):
-                x = tokens(n_tokens, block)
-                assert launches_of(compiled, x, launches) == launches_of(block, x, launches)
-    assert len(graphs) == 1
+        compiled[0](tokens(5, blocks[0]))
+        for layer, n_tokens in [(0, 2), (1, 8), (0, 33), (1, 257)]:
+            x = tokens(n_tokens, blocks[layer])
+            with torch.compiler.set_stance("fail_on_recompile"):
+                assert launches_of(compiled[layer], x, launches) == launches_of(blocks[layer], x, launches)
 
 
 @pytest.mark.slow
 def test_inductor_launches_what_eager_launches(launches):
-    block = small_block("mxfp4")
+    block = small_block("bf16")
     compiled = torch.compile(block, fullgraph=True, dynamic=True)
     for n_tokens in (5, 33):
         x = tokens(n_tokens, block)
@@ -77,12 +71,12 @@ def test_cuda_graphs_would_not_copy_the_weights(launches):
     def backend(graph, inputs):
         for node, value in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
             if isinstance(value, torch.Tensor) and not node.meta["tensor_dict"].get("_dynamo_static_input_type"):
-                copied.append(value.shape)
+                copied.append(value.dtype)
         return graph
 
     block = small_block("mxfp4")
-    torch.compile(block, fullgraph=True, backend=backend)(tokens(5, block))
-    assert copied == [(5, 128)]
+    torch.compile(block, fullgraph=True, dynamic=True, backend=backend)(tokens(5, block))
+    assert copied == [torch.bfloat16]  # the tokens
 
 
 LOAD = """

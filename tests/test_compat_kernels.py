@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import types
+import weakref
 
 import pytest
 import torch
@@ -29,6 +30,7 @@ from tests.support.upstream_block import random_mxfp4
 SIZES, ROWS, K, N = [3, 0, 17, 5], 25, 128, 256
 FP8 = torch.float8_e4m3fn
 SWIGLU = tk.FnSpecs("swiglu", tk_swiglu.swiglu_fn, ("alpha", "limit"), reduction_n=2)
+WITHOUT_SPLIT_K = tk.PrecisionConfig(enforce_bitwise_invariance=True)  # whose heuristic divides by the row count
 
 
 def randn(*shape, dtype=torch.bfloat16):
@@ -111,7 +113,7 @@ CASES = {
     "matmul-batched": lambda: dense(randn(2, ROWS, K), randn(2, N, K).mT),
     "matmul-broadcast": lambda: dense(randn(ROWS, K), randn(2, K, N)),
     "matmul-one_batch": lambda: dense(wrap_torch_tensor(randn(ROWS, K)), randn(1, K, N)),
-    "matmul-empty": lambda: dense(randn(0, K), randn(K, N)),
+    "matmul-empty": lambda: dense(randn(0, K), randn(K, N), precision_config=WITHOUT_SPLIT_K),
     "matmul-indexed": indexed,
     "matmul-swiglu": lambda: ragged(fused_activation=tk.FusedActivation(SWIGLU, (1.702, float("inf")))),
     "matmul-float32": lambda: ragged(precision_config=tk.PrecisionConfig(out_dtype=torch.float32)),
@@ -243,6 +245,20 @@ def test_constraints_apply_when_the_graph_runs(launches):
         with tk.scoped_opt_flags_constraints({"block_m": block_m}):
             compiled(ragged())
         assert launches[-1]["BLOCK_M"] == block_m
+
+
+def test_scratch_memory_outlives_only_an_eager_call(launches):
+    """A CUDA graph's memory pool must not hold upstream's scratch buffer."""
+
+    def keeps_scratch(function):
+        function(fp8())  # takes the persistent kernel, for which upstream sets Triton's allocator
+        scratch = weakref.ref(triton.runtime._allocation._allocator.get()(128, 128, 0))
+        return scratch() is not None
+
+    def eager(arguments):
+        return compat.matmul(**arguments)
+
+    assert [keeps_scratch(function) for function in (eager, compiler("aot_eager")(eager), eager)] == [True, False, True]
 
 
 def test_a_local_triton_function_can_be_fused(launches, gpu_tracing):
