@@ -46,12 +46,19 @@ def _is_clamped_swiglu(apply_gate: Callable[[Any, Tensor], Tensor]) -> bool:
 _CLAMPED_GATE = GptOssExperts._apply_gate if _is_clamped_swiglu(GptOssExperts._apply_gate) else None
 
 
+def _is_modified(module: nn.Module) -> bool:
+    """Whether a call may compute something other than the forward of the module's class."""
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    # On a GPU, recent releases of transformers load a Hub kernel for the same function in its place, and mark it so.
+    return "forward" in module.__dict__ and "_kernel_repo" not in module.__dict__
+
+
 def _fused_name(act_fn: Any) -> Activation | None:
-    """Name the fused activation that is `act_fn(gate) * linear`. A subclass or a hook may compute something else."""
+    """Name the fused activation that is `act_fn(gate) * linear`. A subclass may compute something else."""
     if not isinstance(act_fn, nn.Module):
         return "swiglu" if act_fn is nn.functional.silu else None
-    hooks = act_fn._forward_hooks or act_fn._forward_pre_hooks or act_fn._backward_hooks or act_fn._backward_pre_hooks
-    if hooks or "forward" in act_fn.__dict__:
+    if _is_modified(act_fn):
         return None
     kind = type(act_fn)
     if kind is activations.SiLUActivation or kind is nn.SiLU:

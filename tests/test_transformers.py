@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -95,7 +96,9 @@ def test_the_search_finds_the_shipped_classes():
 @pytest.mark.parametrize(("module", "name"), list(shipped_classes()))
 def test_every_shipped_class(module, name):
     experts_class = getattr(importlib.import_module(module), name)
-    takes_layer = "layer_idx" in experts_class.__init__.__wrapped__.__code__.co_varnames
+    if name == "ErgoExpertProjections":  # in transformers 5.25, a base class whose forward takes only k = 1
+        (experts_class,) = experts_class.__subclasses__()
+    takes_layer = "layer_idx" in inspect.signature(experts_class).parameters
     compare(experts_class(AnyConfig(), 0) if takes_layer else experts_class(AnyConfig()))
 
 
@@ -131,6 +134,25 @@ def test_a_changed_activation_is_called(change):
     experts = MixtralExperts(AnyConfig())
     CHANGES[change](experts)
     assert not compare(experts, compiled=True)
+
+
+def test_a_hub_kernel_in_place_of_the_activation_keeps_the_fused_path():
+    """That is what `from_pretrained` does to every SiLU on a GPU, in the releases that depend on `kernels`."""
+    hub = pytest.importorskip("kernels", minversion="0.19")
+
+    class Silu(nn.Module):
+        def forward(self, x):
+            return x * x.sigmoid()
+
+    class Repository:
+        def load(self):
+            return Silu
+
+    experts = MixtralExperts(AnyConfig())
+    with hub.use_kernel_mapping({"SiLU": {"cpu": Repository()}}, inherit_mapping=False):
+        hub.kernelize(experts, mode=hub.Mode.TRAINING, device="cpu")
+    assert experts.act_fn.forward.__func__ is Silu.forward
+    assert compare(experts, compiled=True)
 
 
 def other_gate(self, pre):
