@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.timing import device_us, wall_us
+from benchmarks.timing import compare_device_us, wall_us
 from tests.support.upstream import load_upstream
 
 WEIGHTS = ("bf16", "mxfp4")
@@ -61,15 +61,9 @@ def warm_up_jobs() -> list[Callable[[], None]]:
 
 def _measure(block: Any, n_tokens: int) -> dict[str, float]:
     eager, compiled, replayed = _calls(block, n_tokens)
-    eager()
+    device = compare_device_us({"upstream": [eager], "compat": [_patched()(compiled)]})
+    upstream_device, compat_device = device["upstream"], device["compat"]
     with _patched():
-        compiled()
-        for _ in range(3):  # warm up, record, replay
-            replayed()
-    # The two device times are taken one right after the other, so that they meet the same clock rate.
-    upstream_device = device_us(eager)
-    with _patched():
-        compat_device = device_us(compiled)
         compat_wall = wall_us(replayed)
     upstream_wall = wall_us(eager)
     return {
