@@ -54,7 +54,9 @@ class PaddedLayout:
             if not isinstance(given, (tuple, list)) or len(given) not in (1, 2):
                 raise ValueError(f"shapes: expected a list of [columns] or [rows, columns], got the entry {given}")
             shape = tuple([check_count("shapes", size, 0, _INT64_MAX) for size in given])
-            row_stride = (shape[-1] + min_padding + multiple - 1) // multiple * multiple
+            # As a sum, so that export can prove by ranges alone that the stride exceeds a symbolic width.
+            needed = shape[-1] + min_padding
+            row_stride = needed + (multiple - 1 - (needed + multiple - 1) % multiple)
             length = row_stride * shape[0] if len(shape) == 2 else row_stride
             regions.append(Region(shape, offset, row_stride, length))
             offset = offset + length

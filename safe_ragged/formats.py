@@ -40,8 +40,10 @@ def cache_concrete(function: Callable[[int, int], _Result]) -> Callable[[int, in
 
 def n_blocks(n_slices: int, n_total_rows: int, block_size: int) -> int:
     """The most blocks that `n_total_rows` rows can need, however they fall into `n_slices` slices."""
-    used = torch.sym_min(n_slices, n_total_rows)
-    return used + (n_total_rows - used) // block_size
+    # Both pairs add no guard where they are used. Dynamo in PyTorch 2.11 cannot trace `sym_min` of two constants.
+    smaller, larger = (min, max) if torch.compiler.is_dynamo_compiling() else (torch.sym_min, torch.sym_max)
+    # Each slice can spend a block on its first row. In this form export can prove that the result is not 1.
+    return smaller(n_slices, n_total_rows) + larger(n_total_rows - n_slices, 0) // block_size
 
 
 @cache_concrete

@@ -87,7 +87,9 @@ def test_every_shipped_tile(kernels, kernel, k_major, choice):
     elif kernel == "weight_grad":
         grad = integers(150, 288)
         x[140:] = grad[140:] = torch.nan
-        assert torch.equal(ours.weight_grad(x, grad, slices, w, tiles=choice), reference.weight_grad(x, grad, slices, w))
+        assert torch.equal(
+            ours.weight_grad(x, grad, slices, w, tiles=choice), reference.weight_grad(x, grad, slices, w)
+        )
     elif kernel == "gated":
         for gate in gates:
             out, pre = ours.gated_matmul(x, w, slices, bias, gather, gate, save=True, tiles=choice)

@@ -65,12 +65,12 @@ def counted(target, function, **options):
 @pytest.mark.sanitize
 @programs
 def test_one_graph_for_all_row_counts(target, program):
-    compiled, counter = counted(target, program, dynamic=True)
-    # Experts is slow in the interpreter. Its first count differs from its widths, or they would share a symbol.
-    for n in [3, 2, 33] if target.log and isinstance(program, Experts) else [3, *ROW_COUNTS]:
-        inputs = program.inputs(n, target.device)
-        assert_same(compiled(*inputs), program(*inputs))
-    assert counter.frame_count == 1
+    compiled = target.compile(program, dynamic=True)
+    compiled(*program.inputs(3, target.device))  # unlike any other size, or they would share a symbol
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for n in [2, 33] if target.log and isinstance(program, Experts) else ROW_COUNTS:  # the interpreter is slow
+            inputs = program.inputs(n, target.device)
+            assert_same(compiled(*inputs), program(*inputs))
 
 
 @pytest.mark.sanitize
@@ -101,7 +101,8 @@ def test_row_count_as_a_dynamic_int(target, n_slices):
     for rows in ROW_COUNTS:
         sizes = B[:n_slices]
         assert oracle.as_lists(compiled(target.tensor(sizes), rows)) == oracle.metadata(sizes, rows)
-    assert counter.frame_count == 1
+    # One slice of up to 16 rows has a schedule of width 1, and PyTorch specialises every dimension of 1.
+    assert counter.frame_count <= (2 if n_slices == 1 else 1)
 
 
 @torch._dynamo.config.patch(capture_scalar_outputs=True)

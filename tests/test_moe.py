@@ -39,7 +39,10 @@ def layer_inputs(device, dtype, n_tokens=20, k=2, n_experts=4, hidden=32, inner=
     """`x`, `weights`, `w_up`, `w_down`, `b_up` and `b_down`."""
     width = 2 * inner if gated else inner
     x, weights = torch.randn(n_tokens, hidden), torch.rand(n_tokens, k)
-    w_up, w_down = torch.randn(n_experts, hidden, width) / hidden**0.5, torch.randn(n_experts, inner, hidden) / inner**0.5
+    w_up, w_down = (
+        torch.randn(n_experts, hidden, width) / hidden**0.5,
+        torch.randn(n_experts, inner, hidden) / inner**0.5,
+    )
     if transposed:
         w_up, w_down = w_up.mT.contiguous().mT, w_down.mT.contiguous().mT
     biases = torch.randn(n_experts, width), torch.randn(n_experts, hidden)
@@ -180,7 +183,9 @@ def save_the_experts(context, operator, *args, **kwargs):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_activation_checkpointing(device, selective, compiled):
     layer, x = MoE(32, 16, 4, 2, bias=True, device=device), torch.randn(20, 32, device=device, requires_grad=True)
-    options = {"context_fn": functools.partial(create_selective_checkpoint_contexts, save_the_experts)} if selective else {}
+    options = (
+        {"context_fn": functools.partial(create_selective_checkpoint_contexts, save_the_experts)} if selective else {}
+    )
 
     def run(x):
         return checkpoint(layer, x, use_reentrant=False, **options)

@@ -10,15 +10,15 @@ Every kernel follows these rules.
 6. It runs on the tensor's device, and address arithmetic that can pass 2^31 is 64-bit.
 """
 
+from .choice import topk, topk_backward
 from .few_tokens import decode, suits_decode
 from .gates import gate_backward
 from .make import make_metadata
 from .ragged import gated_matmul, matmul
+from .ragged_grad import weight_grad
 from .remap import remap_metadata
 from .routing import route, topk_route
 from .rows import combine, slice_sum, slot_dots, spread
-from .choice import topk, topk_backward
-from .ragged_grad import weight_grad
 
 NAME = "triton"
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats import Gate
-from .gates import activate
+from .gates import activate, pairing_of, weight_columns
 from .launch import await_inputs, cdiv, launch, overlap, strides
 from .rows import combine
 from .slots import id_arguments, load_experts
@@ -21,28 +21,22 @@ def slot_matmul_kernel(
     Out, RowOf, X, W, Bias, Ids, Map, token_stride, rank_stride, map_stride, map_length,
     x_row_stride, x_k_stride, w_expert_stride, w_k_stride, w_n_stride, bias_expert_stride, bias_n_stride,
     n_experts, n_in, n_out, alpha, limit, K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, STAGES: tl.constexpr,
-    GATE: tl.constexpr, INTERLEAVED: tl.constexpr, OVERLAP: tl.constexpr,
+    GATE: tl.constexpr, PAIRING: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """With a gate, `X` has a row for each token. Without, it has one for each slot, and `RowOf` is written."""
     await_inputs(OVERLAP)
     HALF: tl.constexpr = BN // 2
     column, slot = tl.program_id(0), tl.program_id(1)
     expert = load_experts(Ids, Map, token_stride, rank_stride, map_stride, map_length, slot, slot >= 0, n_experts, K)
-    lanes = tl.arange(0, BN)
     if GATE is None:
         tl.store(RowOf + slot, tl.where(expert >= 0, slot, -1), mask=column == 0)
-        source, columns = slot, column * BN + lanes
-        is_column = columns < n_out
-    elif INTERLEAVED:
-        source, columns = slot // K, column * BN + lanes
-        is_column = columns < 2 * n_out
+        source, n = slot, column * BN
     else:
-        source, columns = slot // K, column * HALF + lanes % HALF
-        is_column = columns < n_out
-        columns += lanes // HALF * n_out
+        source, n = slot // K, column * HALF
+    columns, is_column = weight_columns(n, n_out, BN, PAIRING)
 
     Row = X + source.to(tl.int64) * x_row_stride
-    Columns = W + expert.to(tl.int64) * w_expert_stride + columns.to(tl.int64)[None, :] * w_n_stride
+    Columns = W + expert.to(tl.int64) * w_expert_stride + columns[None, :] * w_n_stride
     products = tl.zeros([BK, BN], tl.float32)
     for k in tl.range(0, tl.where(expert >= 0, n_in, 0), BK, num_stages=STAGES):
         ks = k + tl.arange(0, BK)[:, None]
@@ -51,16 +45,16 @@ def slot_matmul_kernel(
         products += x.to(tl.float32) * w.to(tl.float32)
     total = tl.sum(products, 0)
     if Bias is not None:
-        at = expert.to(tl.int64) * bias_expert_stride + columns.to(tl.int64) * bias_n_stride
+        at = expert.to(tl.int64) * bias_expert_stride + columns * bias_n_stride
         total += tl.load(Bias + at, mask=is_column & (expert >= 0), other=0).to(tl.float32)
 
     if GATE is not None:
-        if INTERLEAVED:
+        if PAIRING == "interleaved":
             gating, linear = tl.split(tl.reshape(total, [HALF, 2]))
         else:
             gating, linear = tl.split(tl.reshape(total, [2, HALF]).T)
         total = activate(gating, linear, alpha, limit, GATE)
-    outputs = column * total.numel + tl.arange(0, total.numel)
+    outputs = n + tl.arange(0, total.numel)
     tl.store(Out + slot.to(tl.int64) * n_out + outputs, total, mask=outputs < n_out)
 
 
@@ -83,7 +77,7 @@ def slot_matmul(
         slot_matmul_kernel, (cdiv(w.shape[2], tiles.n), n_slots), out, None if gate else row_indx, x, w, bias,
         *id_arguments(expert_ids, expert_map), *x.stride(), *w.stride(), *strides(bias, 2), *w.shape[:2], n_out,
         *(gate[1:] if gate else (0.0, 0.0)), K=expert_ids.shape[1], BN=tiles.n, BK=tiles.k, STAGES=tiles.stages,
-        GATE=gate.kind if gate else None, INTERLEAVED=gate is not None and gate.interleaved,
+        GATE=gate.kind if gate else None, PAIRING=pairing_of(gate),
         **overlap(x.device, follows=gate is None), num_warps=tiles.warps,
     )  # fmt: skip
     return out, row_indx

@@ -9,6 +9,28 @@ from ..formats import Gate
 from .launch import await_inputs, launch, overlap, power_of_two
 
 
+def pairing_of(gate: Gate | None) -> str:
+    """Where the two columns lie that make one output."""
+    return "none" if gate is None else "interleaved" if gate.interleaved else "halves"
+
+
+@triton.jit
+def weight_columns(n, n_out, BN: tl.constexpr, PAIRING: tl.constexpr):
+    """The columns of `w` that give the outputs from `n` on, and which of them exist."""
+    lanes = tl.arange(0, BN)
+    if PAIRING == "halves":  # the tile's left half is the gate, and its right half lies `n_out` further on
+        columns = n + lanes % (BN // 2)
+        exists = columns < n_out
+        columns += lanes // (BN // 2) * n_out
+    elif PAIRING == "interleaved":
+        columns = 2 * n + lanes
+        exists = columns < 2 * n_out
+    else:
+        columns = n + lanes
+        exists = columns < n_out
+    return columns.to(tl.int64), exists
+
+
 @triton.jit
 def _factors(gating, linear, alpha, limit, GATE: tl.constexpr):
     """Return the gate's activation, its derivative, and the linear factor."""

@@ -64,7 +64,10 @@ _compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
 
 
 def launch(kernel: Any, grid: tuple[int, int], *arguments: Any, **constants: Any) -> None:
-    """Run `kernel`, whose first argument is a tensor that a launcher allocated. `constants` are its constexprs and Triton's options."""
+    """Run `kernel`, whose first argument is a tensor that a launcher allocated.
+
+    `constants` are its constexprs and Triton's options.
+    """
     first = arguments[0]
     output = first if isinstance(first, Tensor) else first.base
     if type(output) is not Tensor:  # fake or functional, inside a `triton_op`

@@ -13,7 +13,11 @@ def precision(x: Tensor) -> str:
     """How `multiply` treats `x`, following PyTorch's TF32 setting."""
     if x.dtype != torch.float32:
         return "half"
-    return "tf32" if x.is_cuda and not torch.version.hip and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    return (
+        "tf32"
+        if x.is_cuda and not torch.version.hip and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        else "ieee"
+    )
 
 
 def suits_tma(x: Tensor) -> bool:

@@ -9,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..formats import BLOCK_SIZES, Gate, Slices, n_blocks
 from . import rows
-from .gates import activate
+from .gates import activate, pairing_of, weight_columns
 from .launch import await_inputs, cdiv, launch, overlap, strides
 from .operands import halves, locate, multiply, precision, ragged_descriptor, suits_tma
 from .rows import slice_span
@@ -17,28 +17,21 @@ from .tiles import Tiles, choose_tiles, grid_size
 
 
 @triton.jit
-def _load_w(
-    W, expert, k, n, k_stride, n_stride, n_in, n_end,
-    BK: tl.constexpr, BN: tl.constexpr, TMA: tl.constexpr, K_MAJOR: tl.constexpr, EVEN_K: tl.constexpr,
-):  # fmt: skip
-    """`w[expert, k : k + BK, n : n + BN]`. Without TMA, `W` points at the expert."""
-    if not TMA:
-        ks, columns = k + tl.arange(0, BK)[:, None], n + tl.arange(0, BN)[None, :]
-        inside = columns < n_end
-        if not EVEN_K:
-            inside = inside & (ks < n_in)
-        tile = tl.load(W + ks.to(tl.int64) * k_stride + columns.to(tl.int64) * n_stride, mask=inside, other=0)
+def _copy_w(W, expert, k, n, K_MAJOR: tl.constexpr):
+    """`[BK, BN]` of the weights, through the copy engine."""
+    if len(W.block_shape) == 4:
+        tile = tl.reshape(W.load([expert, 0, n, k]), [2 * W.block_shape[2], W.block_shape[3]]).T
     elif K_MAJOR:
-        tile = tl.reshape(W.load([expert, n, k]), [BN, BK]).T
+        tile = tl.reshape(W.load([expert, n, k]), [W.block_shape[1], W.block_shape[2]]).T
     else:
-        tile = tl.reshape(W.load([expert, k, n]), [BK, BN])
+        tile = tl.reshape(W.load([expert, k, n]), [W.block_shape[1], W.block_shape[2]])
     return tile
 
 
 @triton.jit
-def _add_bias(tile, Bias, stride, n, n_end):
-    columns = n + tl.arange(0, tile.shape[1])
-    return tile + tl.load(Bias + columns.to(tl.int64) * stride, mask=columns < n_end, other=0).to(tl.float32)[None, :]
+def _add_bias(tile, Bias, stride, n, n_out, PAIRING: tl.constexpr):
+    columns, exists = weight_columns(n, n_out, tile.shape[1], PAIRING)
+    return tile + tl.load(Bias + columns * stride, mask=exists, other=0).to(tl.float32)[None, :]
 
 
 @triton.jit
@@ -50,34 +43,41 @@ def _store(Out, tile, start, height, n, n_end, row_stride, TMA: tl.constexpr):
         tl.store(Out + (start + rows).to(tl.int64) * row_stride + columns, tile, (rows < height) & (columns < n_end))
 
 
-@triton.jit(do_not_specialize=["n_slices", "n_matrices", "max_blocks", "n_rows", "n_sources"])
+@triton.jit(do_not_specialize=["n_matrices", "max_blocks", "n_rows", "n_sources"])
 def matmul_kernel(
     Out, Pre, X, W, Bias, Gather, Sizes, Offs, Schedule,
     x_row_stride, x_k_stride, w_expert_stride, w_k_stride, w_n_stride, bias_expert_stride, bias_n_stride,
-    n_slices, n_matrices, max_blocks, n_rows, n_sources, n_in, n_out, alpha, limit,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GROUP: tl.constexpr, FLATTEN: tl.constexpr,
-    GATE: tl.constexpr, INTERLEAVED: tl.constexpr, EVEN_K: tl.constexpr, PRECISION: tl.constexpr,
+    n_matrices, max_blocks, n_rows, n_sources, n_in, n_out, alpha, limit,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GROUP: tl.constexpr,
+    PERSISTENT: tl.constexpr, FLATTEN: tl.constexpr, GATE: tl.constexpr, PAIRING: tl.constexpr,
+    EVEN_K: tl.constexpr, PRECISION: tl.constexpr,
     X_TMA: tl.constexpr, W_TMA: tl.constexpr, OUT_TMA: tl.constexpr, K_MAJOR: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """`n_out` is the width of `Out`. With a gate, `w` and `Pre` are twice as wide, and a tile gives `BN // 2` columns."""
+    """`n_out` is the width of `Out`. With a gate, `w` and `Pre` have twice that, and a tile has `BN // 2` outputs."""
     await_inputs(OVERLAP)
     HALF: tl.constexpr = BN // 2
     OUT_BN: tl.constexpr = BN if GATE is None else HALF
-    # A gate in the first half takes two products, of columns that lie `n_out` apart.
-    TWO_PRODUCTS: tl.constexpr = GATE is not None and not INTERLEAVED
+    # Only where the weights are dense along k can one copy bring both halves as one operand.
+    TWO_PRODUCTS: tl.constexpr = PAIRING == "halves" and W_TMA and not K_MAJOR
     W_BN: tl.constexpr = HALF if TWO_PRODUCTS else BN
-
-    # Remapped block offsets do not say where their count is, so it is taken from the sizes.
-    counts = tl.zeros([256], tl.int32)
-    for lowest in range(0, n_slices, 256):
-        ids = lowest + tl.arange(0, 256)
-        counts += (tl.maximum(tl.load(Sizes + ids, mask=ids < n_slices, other=0), 0) - 1 + BM) // BM
-    tiles_m = tl.maximum(tl.minimum(tl.sum(counts, 0), max_blocks), 0)
     tiles_n = tl.cdiv(n_out, OUT_BN)
     steps = tl.maximum(tl.cdiv(n_in, BK), 1)
     tl.assume(steps > 0)
 
-    for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=FLATTEN):
+    # Remapped block offsets do not say where their count is, so the schedule itself says where it ends.
+    if PERSISTENT:
+        scheduled = tl.zeros([1024], tl.int32)
+        for lowest in range(0, max_blocks, 1024):
+            blocks = lowest + tl.arange(0, 1024)
+            scheduled += (tl.load(Schedule + blocks, mask=blocks < max_blocks, other=-1) != -1).to(tl.int32)
+        tiles_m = tl.sum(scheduled, 0)
+        end = tiles_m * tiles_n
+    else:
+        tiles_m = max_blocks
+        own_block, _ = locate(tl.program_id(0), tiles_m, tiles_n, GROUP)
+        end = tl.where(tl.load(Schedule + own_block) == -1, 0, tl.program_id(0) + 1)
+
+    for tile in tl.range(tl.program_id(0), end, tl.num_programs(0), flatten=FLATTEN):
         block, column = locate(tile, tiles_m, tiles_n, GROUP)
         entry = tl.load(Schedule + block)
         has_matrix = (entry & 0xFFFF) < n_matrices
@@ -85,14 +85,10 @@ def matmul_kernel(
         size = tl.where(has_matrix, tl.minimum(tl.load(Sizes + expert) - skipped, BM), 0)
         start, height = slice_span(tl.load(Offs + expert) + skipped, size, n_rows)
         n = column * OUT_BN
-        if TWO_PRODUCTS and OUT_TMA:
-            # The copy engine would let a gate's tile run on into the second half of `Pre`. So the last tile moves
-            # left, and the columns that it shares with its neighbour get the same values twice.
-            n = tl.multiple_of(tl.minimum(n, n_out - HALF), 8)
-        if INTERLEAVED:
-            w_n, w_end = 2 * n, 2 * n_out
-        else:
-            w_n, w_end = n, n_out
+        if PAIRING == "halves" and OUT_TMA and Pre is not None:
+            # The copy engine would let the gate run on into the second half of `Pre`. So the last tile moves left,
+            # and the columns that it shares with its neighbour get the same values twice.
+            n = tl.minimum(n, n_out - HALF)
 
         if not X_TMA:
             sources, is_row = start + tl.arange(0, BM), tl.arange(0, BM) < height
@@ -100,56 +96,67 @@ def matmul_kernel(
                 sources = tl.load(Gather + sources, mask=is_row, other=-1)
                 is_row = (sources >= 0) & (sources < n_sources)
             Rows = X + sources.to(tl.int64)[:, None] * x_row_stride
-        if W_TMA:
-            Matrix = W
-        else:
-            Matrix = W + expert.to(tl.int64) * w_expert_stride
+        if not W_TMA:
+            columns, is_column = weight_columns(n, n_out, BN, PAIRING)
+            Columns = W + expert.to(tl.int64) * w_expert_stride + columns[None, :] * w_n_stride
 
-        first = tl.zeros([BM, W_BN], tl.float32)
+        total = tl.zeros([BM, W_BN], tl.float32)
         second = tl.zeros([BM, W_BN], tl.float32)
         for step in range(steps):
             k = step * BK
+            ks = k + tl.arange(0, BK)
+            is_k = (ks < n_in) | EVEN_K
             if X_TMA:
                 x = load_ragged(X, start, height, [0, k])
             else:
-                ks = k + tl.arange(0, BK)[None, :]
-                inside = is_row[:, None]
-                if not EVEN_K:
-                    inside = inside & (ks < n_in)
-                x = tl.load(Rows + ks.to(tl.int64) * x_k_stride, mask=inside, other=0)
-            w = _load_w(Matrix, expert, k, w_n, w_k_stride, w_n_stride, n_in, w_end, BK, W_BN, W_TMA, K_MAJOR, EVEN_K)
+                x = tl.load(Rows + ks.to(tl.int64)[None, :] * x_k_stride, is_row[:, None] & is_k[None, :], other=0)
+            if W_TMA:
+                w = _copy_w(W, expert, k, 2 * n if PAIRING == "interleaved" else n, K_MAJOR)
+            else:
+                w = tl.load(
+                    Columns + ks.to(tl.int64)[:, None] * w_k_stride, is_k[:, None] & is_column[None, :], other=0
+                )
             if TWO_PRODUCTS:
-                w_second = _load_w(
-                    Matrix, expert, k, n_out + n, w_k_stride, w_n_stride, n_in, 2 * n_out,
-                    BK, W_BN, W_TMA, K_MAJOR, EVEN_K,
-                )  # fmt: skip
-            first = multiply(x, w, first, PRECISION)
+                w_second = _copy_w(W, expert, k, n_out + n, K_MAJOR)
+            total = multiply(x, w, total, PRECISION)
             if TWO_PRODUCTS:
                 second = multiply(x, w_second, second, PRECISION)
 
+        if TWO_PRODUCTS:
+            total = tl.reshape(tl.permute(tl.join(total, second), [0, 2, 1]), [BM, BN])
         if Bias is not None:
-            BiasRow = Bias + expert.to(tl.int64) * bias_expert_stride
-            first = _add_bias(first, BiasRow, bias_n_stride, w_n, w_end)
-            if TWO_PRODUCTS:
-                second = _add_bias(second, BiasRow, bias_n_stride, n_out + n, 2 * n_out)
-
+            total = _add_bias(total, Bias + expert.to(tl.int64) * bias_expert_stride, bias_n_stride, n, n_out, PAIRING)
+        left, right = halves(total)
         if GATE is None:
-            left, right = halves(first)
             _store(Out, left, start, height, n, n_out, n_out, OUT_TMA)
             _store(Out, right, start, height, n + HALF, n_out, n_out, OUT_TMA)
         else:
-            if INTERLEAVED:
-                if Pre is not None:
-                    left, right = halves(first)
-                    _store(Pre, left, start, height, w_n, w_end, w_end, OUT_TMA)
-                    _store(Pre, right, start, height, w_n + HALF, w_end, w_end, OUT_TMA)
-                gating, linear = tl.split(tl.reshape(first, [BM, HALF, 2]))
+            if PAIRING == "interleaved":
+                left_at, left_end, right_at = 2 * n, 2 * n_out, 2 * n + HALF
+                gating, linear = tl.split(tl.reshape(total, [BM, HALF, 2]))
             else:
-                gating, linear = first, second
-                if Pre is not None:
-                    _store(Pre, gating, start, height, n, n_out, 2 * n_out, OUT_TMA)
-                    _store(Pre, linear, start, height, n_out + n, 2 * n_out, 2 * n_out, OUT_TMA)
+                left_at, left_end, right_at = n, n_out, n_out + n
+                gating, linear = left, right
+            if Pre is not None:
+                _store(Pre, left, start, height, left_at, left_end, 2 * n_out, OUT_TMA)
+                _store(Pre, right, start, height, right_at, 2 * n_out, 2 * n_out, OUT_TMA)
             _store(Out, activate(gating, linear, alpha, limit, GATE), start, height, n, n_out, n_out, OUT_TMA)
+
+
+def _weight_descriptor(w: Tensor, in_halves: bool, tiles: Tiles) -> TensorDescriptor | None:
+    """A descriptor of the weights as they are stored, or None if the copy engine cannot read their tiles."""
+    half, k_major = tiles.n // 2, w.stride(2) != 1
+    stored = w.mT if k_major else w
+    if not tiles.tma or not suits_tma(stored):
+        return None
+    if k_major and in_halves:
+        return TensorDescriptor.from_tensor(stored.unflatten(1, (2, -1)), [1, 2, half, tiles.k])
+    if k_major:
+        return TensorDescriptor.from_tensor(stored, [1, tiles.n, tiles.k])
+    if in_halves and (tiles.flatten or w.shape[2] // 2 * w.element_size() % 16):
+        # The second half must start on a 16-byte boundary. In a flattened loop two products would not overlap.
+        return None
+    return TensorDescriptor.from_tensor(stored, [1, tiles.k, half if in_halves else tiles.n])
 
 
 def _run(
@@ -163,36 +170,29 @@ def _run(
     gate: Gate | None,
     tiles: Tiles,
 ) -> None:
-    (n_rows, n_out), (n_matrices, n_in, _), n_slices = out.shape, w.shape, slices.sizes.shape[0]
+    (n_rows, n_out), (n_matrices, n_in, _), half = out.shape, w.shape, tiles.n // 2
     if n_matrices == 0:
         return
     if n_rows > 2**16 * tiles.m:  # an entry of the schedule has 16 bits for its block
         message = f"metadata: expected at most {2**16 * tiles.m} rows in a slice, got more"
         torch._assert_async(slices.sizes.max() <= 2**16 * tiles.m, message)
     schedule = slices.schedule[BLOCK_SIZES.index(tiles.m)].contiguous()
-    max_blocks = min(n_blocks(n_slices, n_rows, tiles.m), schedule.shape[0])
-    half, interleaved = tiles.n // 2, gate is not None and gate.interleaved
-    two_products = gate is not None and not interleaved
-
+    max_blocks = min(n_blocks(slices.sizes.shape[0], n_rows, tiles.m), schedule.shape[0])
+    pairing = pairing_of(gate)
+    w_descriptor = _weight_descriptor(w, pairing == "halves", tiles)
     x_tma = tiles.tma > 0 and gather is None and suits_tma(x)
-    k_major = w.stride(2) != 1
-    stored_w = w.mT if k_major else w
-    # Along the dense dimension a tile must start on a 16-byte boundary too.
-    w_tma = tiles.tma > 0 and suits_tma(stored_w) and (k_major or not two_products or n_out * w.element_size() % 16 == 0)
     out_tma = tiles.tma > 1 and suits_tma(out) and n_out >= half
-    w_n = half if two_products else tiles.n
-    w_block = [1, w_n, tiles.k] if k_major else [1, tiles.k, w_n]
     launch(
-        matmul_kernel, (grid_size(max_blocks * cdiv(n_out, tiles.n if gate is None else half), tiles, w), 1),
+        matmul_kernel, (grid_size(max_blocks * cdiv(n_out, half if gate else tiles.n), tiles, w), 1),
         ragged_descriptor(out, tiles.m, half) if out_tma else out,
         ragged_descriptor(pre, tiles.m, half) if out_tma and pre is not None else pre,
         ragged_descriptor(x, tiles.m, tiles.k) if x_tma else x,
-        TensorDescriptor.from_tensor(stored_w, w_block) if w_tma else w,
-        bias, gather, slices.sizes, slices.offs, schedule, *x.stride(), *w.stride(), *strides(bias, 2),
-        n_slices, n_matrices, max_blocks, n_rows, x.shape[0], n_in, n_out, *(gate[1:] if gate else (0.0, 0.0)),
-        BM=tiles.m, BN=tiles.n, BK=tiles.k, GROUP=tiles.group, FLATTEN=tiles.flatten,
-        GATE=gate.kind if gate else None, INTERLEAVED=interleaved, EVEN_K=n_in > 0 and n_in % tiles.k == 0,
-        PRECISION=precision(x), X_TMA=x_tma, W_TMA=w_tma, OUT_TMA=out_tma, K_MAJOR=k_major,
+        w_descriptor or w, bias, gather, slices.sizes, slices.offs, schedule,
+        *x.stride(), *w.stride(), *strides(bias, 2),
+        n_matrices, max_blocks, n_rows, x.shape[0], n_in, n_out, *(gate[1:] if gate else (0.0, 0.0)),
+        BM=tiles.m, BN=tiles.n, BK=tiles.k, GROUP=tiles.group, PERSISTENT=tiles.occupancy > 0, FLATTEN=tiles.flatten,
+        GATE=gate.kind if gate else None, PAIRING=pairing, EVEN_K=n_in > 0 and n_in % tiles.k == 0,
+        PRECISION=precision(x), X_TMA=x_tma, W_TMA=w_descriptor is not None, OUT_TMA=out_tma, K_MAJOR=w.stride(2) != 1,
         **overlap(x.device), num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
 

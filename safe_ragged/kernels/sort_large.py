@@ -11,11 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats import RoutingTensors, empty_routing
+from .choice import choose, prepare
 from .launch import await_inputs, cdiv, launch, overlap, power_of_two
 from .make import plan
 from .schedule import LAYOUT_NAMES, write_metadata
 from .slots import count_experts, count_lower, id_arguments, load_experts
-from .choice import choose, prepare
 
 _BLOCK = 128
 _MAX_BINS = 512

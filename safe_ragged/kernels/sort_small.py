@@ -9,10 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats import N_BLOCK_SIZES, RoutingTensors, empty_routing, layout_for_rows
+from .choice import choose, prepare
 from .launch import await_inputs, cdiv, launch, overlap, power_of_two
 from .schedule import FIRST_LOG2, LAYOUT_NAMES, N_SIZES, layout_arguments
 from .slots import count_experts, count_lower, id_arguments, load_experts
-from .choice import choose, prepare
 
 MAX_SLOTS = 1024
 MAX_EXPERTS = 512
@@ -110,8 +110,9 @@ def sort(expert_ids: Tensor, n_experts: int, expert_map: Tensor | None, *, follo
     outputs = empty_routing(n_tokens, k, n_experts, expert_ids.device)
     lanes = 32 if n_slots <= 32 else power_of_two(n_slots, 256)
     launch(
-        sort_small_kernel, (1 + N_BLOCK_SIZES + cdiv(n_slots, _OWN), 1), *outputs, *id_arguments(expert_ids, expert_map),
-        n_experts, n_slots, *layout_arguments(layout_for_rows(n_experts, n_slots)),
+        sort_small_kernel, (1 + N_BLOCK_SIZES + cdiv(n_slots, _OWN), 1), *outputs,
+        *id_arguments(expert_ids, expert_map), n_experts, n_slots,
+        *layout_arguments(layout_for_rows(n_experts, n_slots)),
         K=max(k, 1), LANES=lanes, BINS=power_of_two(n_experts, 32), OWN=_OWN,
         **overlap(expert_ids.device, follows=follows), num_warps=4 if lanes == 32 else 8,
     )  # fmt: skip
@@ -137,6 +138,7 @@ def topk_sort(logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tens
     warps = min(tokens, 4 if lanes <= 128 else 8)
     launch(
         topk_sort_small_kernel, (2 + N_BLOCK_SIZES + lanes // own, 1), *outputs, *arguments,
-        *layout_arguments(layout_for_rows(n_experts, n_tokens * k)), TOKENS=tokens, **constants, OWN=own, num_warps=warps,
+        *layout_arguments(layout_for_rows(n_experts, n_tokens * k)),
+        TOKENS=tokens, **constants, OWN=own, num_warps=warps,
     )  # fmt: skip
     return arguments[0], arguments[1], *outputs

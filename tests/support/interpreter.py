@@ -85,6 +85,12 @@ def _call_helper(kernel, *args, **kwargs):
         scope.restore()
 
 
+def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+    """Triton 3.6 calls `int` on an array of one element, which NumPy 2.4 refuses."""
+    original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
 def _widen(handle):
     if handle.dtype.scalar != tl.bfloat16:
         return handle
@@ -105,7 +111,10 @@ def _bfloat16_patches():
         a, b = (interpreter.TensorHandle(_widen(t).data.astype(np.float32), tl.float32) for t in (a, b))
         return dot(self, a, b, *rest)
 
-    return [mock.patch.object(_Builder, "cast_impl", rounding_cast), mock.patch.object(_Builder, "create_dot", wide_dot)]
+    return [
+        mock.patch.object(_Builder, "cast_impl", rounding_cast),
+        mock.patch.object(_Builder, "create_dot", wide_dot),
+    ]
 
 
 @contextlib.contextmanager
@@ -139,6 +148,7 @@ def interpret():
             mock.patch.object(_Builder, "create_masked_store", checked_store),
             # The arguments are on the CPU already, and copying them back would count as a write to every input.
             mock.patch.object(interpreter.GridExecutor, "_restore_args_dev", lambda *args: None),
+            mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
             *_bfloat16_patches(),
         ):
             stack.enter_context(patch)
