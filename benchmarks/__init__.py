@@ -1,0 +1,1 @@
+"""Timings beside the peers, on a GPU: `python -m benchmarks --help`."""

@@ -1,0 +1,68 @@
+"""Time the library beside its peers, on a GPU, and print a table for each part. Times are in microseconds."""
+
+import argparse
+import importlib
+import importlib.metadata
+import json
+import traceback
+from pathlib import Path
+
+import torch
+
+from . import report
+from .parallel import run_in_processes
+
+PARTS = ("metadata", "routing", "experts", "training", "models", "compat")
+
+
+def machine():
+    versions = {name: importlib.metadata.version(name.lower()) for name in ("torch", "Triton", "transformers")}
+    return f"{torch.cuda.get_device_name()}, " + ", ".join(f"{name} {version}" for name, version in versions.items())
+
+
+def measure(parts, json_path):
+    modules = {part: importlib.import_module(f"benchmarks.{part}") for part in parts}
+    run_in_processes([job for module in reversed(modules.values()) for job in module.warm_up_jobs()])
+    results = {}
+    for part, module in modules.items():
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        try:
+            with torch._dynamo.config.patch(recompile_limit=64):
+                results[part] = {"rows": module.run(), "machine": machine()}
+        except Exception:  # the other parts are still worth their time
+            traceback.print_exc()
+            continue
+        finally:
+            torch.cuda.empty_cache()
+        print(f"\n## {part}\n\n{report.table(results[part])}", flush=True)
+        if json_path:
+            json_path.write_text(json.dumps(results, indent=1))
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    parser.add_argument("--from-json", type=Path, help="measure nothing, and take the results from this file")
+    parser.add_argument("--docs", action="store_true", help="put the tables and the chart into docs/")
+    arguments = parser.parse_args()
+    parts = arguments.parts or PARTS
+    if unknown := set(parts) - set(PARTS):
+        parser.error(f"unknown part: {', '.join(sorted(unknown))}")
+    if arguments.from_json:
+        results = {
+            part: result for part, result in json.loads(arguments.from_json.read_text()).items() if part in parts
+        }
+    elif not torch.cuda.is_available():
+        parser.error("the benchmarks need a GPU")
+    else:
+        results = measure(parts, arguments.json)
+    if arguments.docs:
+        report.update_manual(results)
+    return 0 if arguments.from_json or len(results) == len(parts) else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

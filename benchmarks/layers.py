@@ -1,0 +1,62 @@
+"""The expert layers that are timed, their inputs, and the roofline."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from .timing import device_us
+
+_ROTATED_BYTES = 300e6  # five times the L2 of an H200
+
+
+class Layer(NamedTuple):
+    name: str
+    n_experts: int
+    k: int
+    hidden: int
+    inner: int
+
+    def random_ids(self, n_tokens):
+        return torch.rand(n_tokens, self.n_experts, device="cuda").argsort(1)[:, : self.k].contiguous()
+
+    def weight_bytes(self, ids):
+        """Of the experts that `ids` hit, in bfloat16."""
+        return len(ids.unique()) * 3 * self.hidden * self.inner * 2
+
+    def roofline_us(self, ids):
+        """The larger of the time for the arithmetic and the time to read the weights, for one forward pass."""
+        flops_per_us, bytes_per_us = ceilings()
+        return max(ids.numel() * 6 * self.hidden * self.inner / flops_per_us, self.weight_bytes(ids) / bytes_per_us)
+
+
+LAYERS = [
+    Layer("Qwen3-30B", 128, 8, 2048, 768),
+    Layer("gpt-oss-20b", 32, 4, 2880, 2880),
+    Layer("Granite-1B", 32, 8, 1024, 512),
+]
+
+
+def randn(*shape, scale=1.0):
+    return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(std=scale)
+
+
+def random_weights(n_experts, n_in, n_out, k_major=True):
+    """`[experts, in, out]`. A checkpoint of transformers is `k_major`: it stores `[experts, out, in]`."""
+    if k_major:
+        return randn(n_experts, n_out, n_in, scale=n_in**-0.5).mT
+    return randn(n_experts, n_in, n_out, scale=n_in**-0.5)
+
+
+def n_copies(bytes_read):
+    """How many sets of weights must take turns for none to be in L2 when its turn comes."""
+    return math.ceil(_ROTATED_BYTES / bytes_read)
+
+
+@functools.cache
+def ceilings():
+    """FLOP and bytes per microsecond, from a large bfloat16 product and a large copy."""
+    a, b, source = randn(8192, 8192), randn(8192, 8192), randn(2**29)
+    target = torch.empty_like(source)
+    return 2 * 8192**3 / device_us(lambda: a @ b), 2 * source.nbytes / device_us(lambda: target.copy_(source))

@@ -1,0 +1,58 @@
+"""Results as Markdown tables and one chart, and their place in the manual."""
+
+import math
+import re
+from pathlib import Path
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def _cell(value):
+    if not isinstance(value, float):
+        return "" if value is None else str(value)
+    if math.isnan(value):
+        return ""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
+def table(result):
+    """`result` has the `rows`, and the `machine` that they were measured on."""
+    names = list(dict.fromkeys(name for row in result["rows"] for name in row))
+    lines = [names, ["---"] * len(names), *([_cell(row.get(name)) for name in names] for row in result["rows"])]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) + f"\n\nMeasured on {result['machine']}."
+
+
+def draw_chart(result, path):
+    """Each contender's share of the roofline, for each layer and token count."""
+    from matplotlib.figure import Figure
+
+    rows = [row for row in result["rows"] if "real" not in row["Tokens"]]
+    layers = list(dict.fromkeys(row["Layer"] for row in rows))
+    bars = {"Ours": ("safe_ragged", "#1b6ca8"), "Upstream": ("triton_kernels", "#e09f3e")}
+    bars["transformers"] = "transformers, compiled", "#9a9a9a"
+    figure = Figure(figsize=(10, 3.3), layout="constrained")
+    for axes, layer in zip(figure.subplots(1, len(layers), sharey=True), layers, strict=True):
+        own = [row for row in rows if row["Layer"] == layer]
+        for shift, (column, (label, colour)) in enumerate(bars.items(), -1):
+            shares = [100 * row["Roofline"] / row[column] for row in own]
+            axes.bar([i + 0.27 * shift for i in range(len(own))], shares, 0.27, color=colour, label=label)
+        axes.set(title=layer, xlabel="tokens", xticks=range(len(own)), xticklabels=[row["Tokens"] for row in own])
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set_ylabel("% of the roofline (higher is faster)")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.suptitle(f"Expert layer, forward, bfloat16, {result['machine'].split(',')[0]}")
+    figure.savefig(path, dpi=110)
+
+
+def update_manual(results):
+    """Put each table between its markers in docs/benchmarks.md."""
+    page = DOCS / "benchmarks.md"
+    text = page.read_text()
+    for name, result in results.items():
+        start, end = f"<!-- table: {name} -->", "<!-- end -->"
+        text, found = re.subn(f"{start}.*?{end}", f"{start}\n{table(result)}\n{end}", text, flags=re.DOTALL)
+        if not found:
+            raise ValueError(f"{page} has no marker {start}")
+    page.write_text(text)
+    if "experts" in results:
+        draw_chart(results["experts"], DOCS / "experts.png")

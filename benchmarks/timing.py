@@ -1,0 +1,86 @@
+"""Two clocks: the device's, through a replayed CUDA graph, and the host's."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+
+Call = Callable[[], object]
+Key = TypeVar("Key")
+
+_MOST_CALLS = 200
+
+
+@functools.cache
+def _stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def _elapsed_us(call: Call) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    call()  # keeps the device busy while the timed call is queued
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return 1000 * start.elapsed_time(end)
+
+
+def _capture(calls: Sequence[Call], pool: tuple[int, int]) -> torch.cuda.CUDAGraph:
+    # `torch.cuda.graph` would collect garbage and empty the allocator's cache each time.
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool=pool)
+    try:
+        for call in calls:
+            call()
+    finally:
+        graph.capture_end()
+    return graph
+
+
+def compare_device_us(
+    contenders: Mapping[Key, Sequence[Call]], rounds: int = 9, graph_us: float = 1500
+) -> dict[Key, float]:
+    """The median time of one call of each contender, as its share of a replayed CUDA graph.
+
+    A contender's calls run in turn, which is how they rotate their weights out of L2. The contenders alternate, so
+    that all meet the same clocks and temperature.
+    """
+    torch.cuda.synchronize()
+    graphs, pool = {}, torch.cuda.graph_pool_handle()
+    with torch.cuda.stream(_stream()):
+        for key, calls in contenders.items():
+            for call in (calls[0], *calls):
+                call()
+            graph = _capture(calls, pool)
+            repeats = max(min(int(graph_us / _elapsed_us(graph.replay)), _MOST_CALLS // len(calls)), 1)
+            graphs[key] = graph if repeats == 1 else _capture([*calls] * repeats, pool), len(calls) * repeats
+        samples = [{key: _elapsed_us(graph.replay) / n for key, (graph, n) in graphs.items()} for _ in range(rounds)]
+    del graphs, graph
+    if torch.cuda.memory_reserved() > torch.cuda.memory_allocated() + 2**34:
+        torch.cuda.empty_cache()  # the pools of finished graphs
+    return {key: statistics.median(sample[key] for sample in samples) for key in contenders}
+
+
+def device_us(call: Call) -> float:
+    """One call's share of a replayed CUDA graph."""
+    return compare_device_us({0: [call]})[0]
+
+
+def wall_us(call: Call, rounds: int = 7) -> float:
+    """The median time of one call from Python, over batches that each end when the device has finished."""
+
+    def batch(n_calls: int) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(n_calls):
+            call()
+        torch.cuda.synchronize()
+        return 1e6 * (time.perf_counter() - start) / n_calls
+
+    batch(3)
+    n_calls = max(min(int(15_000 / batch(2)), 500), 1)
+    return statistics.median(batch(n_calls) for _ in range(rounds))

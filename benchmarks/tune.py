@@ -1,0 +1,155 @@
+"""Make the tile table for this GPU, in safe_ragged/kernels/tiles.json. It takes about two minutes on 16 cores.
+
+Every candidate is compiled and checked against the PyTorch path in parallel processes. Then the candidates for each
+problem are timed in turn, and the fastest is kept.
+"""
+
+import argparse
+import functools
+import json
+from pathlib import Path
+
+import torch
+
+from safe_ragged import kernels, reference, route
+from safe_ragged.formats import Gate, Slices
+from safe_ragged.kernels import few_tokens, launch, tiles
+from safe_ragged.kernels.tiles import Problem, Tiles
+
+from .layers import LAYERS, n_copies, randn, random_weights
+from .parallel import run_in_processes
+from .timing import compare_device_us
+
+SWIGLU = Gate("swiglu")
+# Rows in an average slice: one for each of `tiles.ROW_BUCKETS`, and one beyond.
+ROWS = (6, 16, 32, 64, 128, 256, 512, 1024)
+
+SHORT = [
+    Tiles(16, 64, 128, 4, 4),
+    Tiles(16, 64, 128, 4, 4, tma=1),
+    Tiles(16, 128, 128, 4, 3, tma=1),
+    Tiles(16, 128, 64, 4, 5, tma=1),
+    Tiles(16, 128, 128, 4, 3, 2, tma=1, flatten=True),
+    Tiles(32, 128, 64, 4, 5, tma=1),
+    Tiles(32, 64, 128, 4, 4, tma=1),
+]
+MEDIUM = [
+    Tiles(64, 64, 64, 4, 4, tma=1),
+    Tiles(64, 128, 64, 4, 4, tma=1),
+    Tiles(64, 128, 64, 4, 3, tma=2),
+    Tiles(64, 128, 64, 4, 4, 2, tma=2, flatten=True),
+    Tiles(64, 256, 64, 8, 5, 1, tma=2, flatten=True),
+]
+TALL = [
+    Tiles(128, 256, 64, 8, 4, 1, tma=2, flatten=True),
+    Tiles(128, 256, 64, 8, 4, 1, 16, tma=2, flatten=True),
+    Tiles(128, 256, 64, 8, 3, 1, tma=2, flatten=True),
+    Tiles(128, 256, 64, 8, 4, 1, tma=1, flatten=True),
+    Tiles(128, 256, 64, 8, 4, 1, tma=2),
+    Tiles(128, 256, 64, 8, 4, tma=2),
+    Tiles(128, 128, 64, 4, 3, tma=2),
+    Tiles(128, 128, 64, 8, 3, tma=2),
+    Tiles(128, 128, 64, 4, 3, 2, tma=2, flatten=True),
+    Tiles(128, 128, 64, 8, 6, 1, tma=2, flatten=True),
+]
+VECTOR = {
+    True: [(4, 1024, 4, 1), (8, 512, 4, 1), (8, 1024, 8, 1), (16, 256, 4, 1), (16, 512, 8, 1),
+           (8, 256, 2, 3), (8, 512, 4, 3), (16, 256, 4, 3), (4, 256, 1, 1)],
+    False: [(32, 128, 4, 1), (32, 256, 4, 1), (64, 128, 4, 1), (64, 256, 8, 1), (32, 128, 4, 4),
+            (64, 64, 4, 4), (64, 128, 8, 4), (128, 64, 8, 4), (16, 256, 4, 3)],
+}  # fmt: skip
+
+
+def candidates(problem):
+    if problem.kernel.endswith("decode"):
+        return [Tiles(1, *choice) for choice in VECTOR[problem.k_major]]
+    if problem.kernel == "weight_grad":
+        return [*TALL, Tiles(256, 128, 64, 8, 4, 1, tma=2, flatten=True), Tiles(128, 128, 32, 4, 4, tma=2)]
+    return SHORT + MEDIUM if problem.rows <= 32 else MEDIUM + TALL if problem.rows <= 256 else TALL
+
+
+def problems(layer):
+    """`rows` is the real count here, not yet its bucket."""
+    up, down = (layer.hidden, 2 * layer.inner), (layer.inner, layer.hidden)
+    for k_major in (True, False):
+        yield Problem("gated_decode", k_major, 1, *up)
+        yield Problem("decode", k_major, 1, *down)
+        for rows in ROWS:
+            yield Problem("gated", k_major, rows, *up)
+            yield Problem("matmul", k_major, rows, *down)
+        for rows in ROWS[-2:]:  # the backward pass
+            yield from (Problem("matmul", k_major, rows, *reversed(shape)) for shape in (up, down))
+    for rows in (ROWS[3], *ROWS[-2:]):
+        yield from (Problem("weight_grad", False, rows, *shape) for shape in (up, up[::-1], down, down[::-1]))
+
+
+def prepare(layer, problem):
+    """Return `call(backend, w, **tiles)`, and the weights that the problem's slots read."""
+    kernel, _, rows, n_in, n_out = problem
+    ids = layer.random_ids(1 if kernel.endswith("decode") else rows * layer.n_experts // layer.k)
+    routing = route(ids, layer.n_experts)
+    metadata = routing.metadata
+    slices = Slices(metadata.slice_sizes, metadata.slice_offs, metadata.block_schedule_data)
+    x = randn(len(ids) if kernel.startswith("gated") else ids.numel(), n_in)
+    grad = randn(ids.numel(), n_out) if kernel == "weight_grad" else None
+
+    def call(backend, w, **choice):
+        if kernel == "gated":
+            return backend.gated_matmul(x, w, slices, None, routing.gather_indx, SWIGLU, save=False, **choice)[0]
+        if kernel == "matmul":
+            return backend.matmul(x, w, slices, **choice)
+        if kernel == "weight_grad":
+            return backend.weight_grad(x, grad, slices, w, **choice)
+        gate = SWIGLU if kernel == "gated_decode" else None
+        if backend is kernels:
+            return few_tokens.slot_matmul(x, w, None, ids, None, gate, **choice)[0]
+        rows = (x[:, None] @ w[ids[0]])[:, 0]
+        return reference.gates.apply_gate(rows, gate) if gate else rows
+
+    return call, len(ids.unique()) * n_in * n_out * 2
+
+
+def variant(problem, choice):
+    """What decides whether two problems share a compiled kernel."""
+    return problem.kernel, problem.k_major, problem.n_in % choice.k == 0, choice
+
+
+def check(layer, problem, choice):
+    layer = layer._replace(n_experts=8)
+    call, _ = prepare(layer, problem)
+    w = random_weights(layer.n_experts, problem.n_in, problem.n_out, problem.k_major)
+    got, expected = call(kernels, w, tiles=choice).float(), call(reference, w).float()
+    assert (got - expected).norm() < 0.01 * expected.norm(), "wrong result"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.tune", description=__doc__)
+    parser.add_argument("kernels", nargs="*", help="tune only these, and keep the table's other entries")
+    parser.add_argument("--log", type=Path, help="write every candidate's time to this file")
+    arguments = parser.parse_args()
+    work = [(layer, p) for layer in LAYERS for p in problems(layer) if p.kernel in (arguments.kernels or [p.kernel])]
+    jobs = {variant(p, c): functools.partial(check, layer, p, c) for layer, p in work for c in candidates(p)}
+    works = dict(zip(jobs, run_in_processes(list(jobs.values())), strict=True))
+
+    path, name = Path(tiles.__file__).with_name("tiles.json"), launch.hardware(torch.device("cuda")).table
+    tables, log = json.loads(path.read_text()), []
+    table = {Problem(*problem): choice for problem, choice in tables.get(name, [])}
+    for layer, problem in dict.fromkeys(work):
+        call, bytes_read = prepare(layer, problem)
+        sets = [random_weights(layer.n_experts, *problem[3:], problem.k_major) for _ in range(n_copies(bytes_read))]
+        choices = [choice for choice in candidates(problem) if works[variant(problem, choice)]]
+        calls = {choice: [functools.partial(call, kernels, w, tiles=choice) for w in sets] for choice in choices}
+        times = compare_device_us(calls, rounds=3, graph_us=400)
+        best = min(times, key=times.get)
+        table[tiles.describe(problem.kernel, sets[0], problem.rows * layer.n_experts)] = best
+        log.append([layer.name, problem, list(times.items())])
+    tables[name] = sorted(table.items())
+    rows = {name: ",\n".join(f"  {json.dumps(entry)}" for entry in entries) for name, entries in tables.items()}
+    path.write_text("{" + ",\n".join(f'"{name}": [\n{text}\n]' for name, text in rows.items()) + "}\n")
+    if arguments.log:
+        arguments.log.write_text(json.dumps(log))
+    print(f"wrote {len(log)} entries to {path}")
+
+
+if __name__ == "__main__":
+    main()
