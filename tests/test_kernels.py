@@ -102,3 +102,13 @@ def test_every_shipped_tile(kernels, kernel, k_major, choice):
             got, _ = few_tokens.slot_matmul(x[:2], w, bias, kernels.tensor([[2], [0]]), None, gate, tiles=choice)
             expected = pre if gate is None else reference.gates.apply_gate(pre.float(), gate).bfloat16()
             torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.gpu
+def test_a_tile_that_exceeds_shared_memory_runs_with_fewer_stages():
+    metadata = safe_ragged.make_ragged_tensor_metadata(torch.tensor([150], device="cuda"), 150)
+    slices = Slices(metadata.slice_sizes, metadata.slice_offs, metadata.block_schedule_data)
+    x, w = (torch.randint(-1, 2, shape, device="cuda").bfloat16() for shape in ((150, 256), (1, 256, 128)))
+    for _ in range(2):
+        got = safe_ragged.kernels.matmul(x, w, slices, tiles=tiles.Tiles(128, 128, 128, 4, 5))
+        assert torch.equal(got, x @ w[0])

@@ -60,6 +60,16 @@ def _variant(argument: Any) -> Any:
     return argument.base.dtype, *argument.block_shape
 
 
+def _compile_and_run(kernel: Any, grid: tuple[int, int], arguments: tuple[Any, ...], constants: dict[str, Any]) -> Any:
+    """Tuned tiles fill shared memory, and other strides or another Triton can need more. Stages change no result."""
+    try:
+        return kernel[grid](*arguments, **constants)
+    except triton.OutOfResources:
+        if constants.get("num_stages", 1) == 1:
+            raise
+    return _compile_and_run(kernel, grid, arguments, constants | {"num_stages": constants["num_stages"] - 1})
+
+
 _compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
 
 
@@ -81,12 +91,12 @@ def launch(kernel: Any, grid: tuple[int, int], *arguments: Any, **constants: Any
     index = output.get_device()
     if torch.version.hip or index != torch.cuda.current_device():
         with torch.cuda.device(index):
-            kernel[grid](*arguments, **constants)
+            _compile_and_run(kernel, grid, arguments, constants)
         return
     # Finding the compiled kernel here halves the host time of a launch.
     key = (kernel.fn, index, *map(_variant, arguments), *constants.values())
     if (found := _compiled.get(key)) is None:
-        compiled = kernel[grid](*arguments, **constants)
+        compiled = _compile_and_run(kernel, grid, arguments, constants)
         _compiled[key] = compiled, [constants[name] for name in kernel.arg_names[len(arguments) :]]
     else:
         found[0][(*grid, 1)](*arguments, *found[1], stream=torch._C._cuda_getCurrentRawStream(index))
