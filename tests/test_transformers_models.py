@@ -1,8 +1,5 @@
 """Whole models with `experts_implementation="safe_ragged"`, against transformers' eager experts."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -10,6 +7,7 @@ from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM, CompileConfig
 
 from safe_ragged.transformers import register
+from tests.support.manual import run_examples
 from tests.support.models import FAMILIES, OperatorLog, assert_same, output_and_gradients, small_model, token_ids
 
 FUSED = ["mixtral", "qwen3_moe", "gpt_oss", "granitemoe", "deepseek_v3"]
@@ -127,31 +125,21 @@ def test_generate_with_a_static_cache_in_one_graph(family, device):
         assert_cuda_graphs_ran()
 
 
-def manual_example(*needs):
-    """Run the blocks of the manual that have these marks ("" for none), and return their names."""
-    page = (Path(__file__).parents[1] / "docs" / "transformers.md").read_text()
-    namespace = {}
-    for need, code in re.findall(r"(?:<!-- needs: (\w+) -->\n)?```python\n(.*?)```", page, re.DOTALL):
-        if need in needs:
-            exec(code, namespace)
-    return namespace
-
-
 @pytest.mark.gpu
-def test_the_manual_decodes_with_cuda_graphs():
+def test_the_manual_decodes_with_cuda_graphs(tmp_path):
     counters.clear()
-    assert manual_example("", "gpu")["generated"].shape == (2, 20)
+    assert run_examples("docs/transformers.md", tmp_path, "", "gpu").generated.shape == (2, 20)
     assert_cuda_graphs_ran()
 
 
 @pytest.mark.slow
-def test_a_trained_model_writes_the_same_text():
-    example = manual_example("download")
-    model, inputs, ours = example["model"], example["inputs"], example["tokens"]
+def test_a_trained_model_writes_the_same_text(tmp_path):
+    example = run_examples("docs/transformers.md", tmp_path, "download")
+    model, inputs, ours = example.model, example.inputs, example.tokens
     assert (model.dtype, model.device.type) == (torch.float32, "cpu")
     with OperatorLog() as log, torch.no_grad():
         model(**inputs)
     assert len(log.calls["experts"]) == model.config.num_hidden_layers
     model.set_experts_implementation("eager")
     assert torch.equal(ours, model.generate(**inputs, max_new_tokens=40, do_sample=False))
-    assert "Paris" in example["tokenizer"].decode(ours[0])
+    assert "Paris" in example.tokenizer.decode(ours[0])

@@ -3,10 +3,8 @@
 A case returns the results of two processes and those of one. Each rank saves them in the working folder.
 """
 
-import re
 import traceback
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -15,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from safe_ragged import MoE, topk_route
 from tests.support import oracle
+from tests.support.manual import blocks
 from tests.support.models import OperatorLog, loss_of, output_and_gradients, small_model, token_ids
 
 manual = {}
@@ -117,9 +116,8 @@ CASES = {
 
 
 def main():
-    page = (Path(__file__).parents[2] / "docs" / "distributed.md").read_text()
-    *blocks, last = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    exec("\n".join(blocks), manual)
+    *script, last = (code for _, code in blocks("docs/distributed.md"))
+    exec("\n".join(script), manual)
     for name, case in CASES.items():
         try:
             outcome = [gathered(results) for results in case()]

@@ -1,0 +1,52 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import doctest
+import importlib
+import re
+
+import pytest
+import torch
+
+from tests.support.manual import PAGES, ROOT, blocks, run_examples
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "" in dict(blocks(page))])
+def test_examples_run(page, tmp_path):
+    """They hold their own assertions."""
+    if "transformers" in page:
+        pytest.importorskip("transformers")
+    assert run_examples(page, tmp_path, "").torch is torch
+
+
+@pytest.mark.gpu
+def test_the_migration_runs(upstream, tmp_path):
+    assert run_examples("docs/migration.md", tmp_path, "gpu").expected.isfinite().all()
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    source = ROOT / page
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", source.read_text(), flags=re.DOTALL)
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = source.parent / name if name else source
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+SOURCES = [*(ROOT / "safe_ragged").glob("*.py"), *(ROOT / "compat").glob("*.py")]
+
+
+@pytest.mark.parametrize(
+    "path", sorted(path.relative_to(ROOT) for path in SOURCES if ">>>" in path.read_text()), ids=str
+)
+def test_docstring_examples(path):
+    if path.stem == "transformers":
+        pytest.importorskip("transformers")
+    package = "safe_ragged.compat" if path.parent.name == "compat" else "safe_ragged"
+    failed, attempted = doctest.testmod(importlib.import_module(f"{package}.{path.stem}"))
+    assert attempted and not failed
