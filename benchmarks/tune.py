@@ -38,7 +38,7 @@ MEDIUM = [
     Tiles(64, 128, 64, 4, 4, tma=1),
     Tiles(64, 128, 64, 4, 3, tma=2),
     Tiles(64, 128, 64, 4, 4, 2, tma=2, flatten=True),
-    Tiles(64, 256, 64, 8, 5, 1, tma=2, flatten=True),
+    Tiles(64, 256, 64, 8, 4, 1, tma=2, flatten=True),
 ]
 TALL = [
     Tiles(128, 256, 64, 8, 4, 1, tma=2, flatten=True),
