@@ -1,9 +1,10 @@
 """The expert layer's forward pass in bfloat16 with SwiGLU, from given ids, beside its peers and the roofline."""
 
 import functools
+import math
 import sys
 
-from safe_ragged import moe_experts
+from safe_ragged import ClampedSwiGLU, moe_experts
 from tests.support import data
 
 from . import peers
@@ -28,6 +29,10 @@ def _runs(key, call):
     return True
 
 
+def assert_agree(ours, theirs, within=0.01):
+    assert (ours.float() - theirs.float()).norm() < within * theirs.float().norm()
+
+
 def contenders(layer, ids, copies):
     """Lists of calls by (contender, variant), one call for each set of weights."""
     x, weights = randn(len(ids), layer.hidden), randn(*ids.shape).softmax(1)
@@ -39,7 +44,7 @@ def contenders(layer, ids, copies):
         functions = {("ours", k_major): (moe_experts, ids)}
         for split_k in (1, 4, None) if len(ids) == 1 else (1, None):  # None leaves it to upstream
             variant = functools.partial(upstream, constraints={"split_k": split_k})
-            functions["upstream", k_major, split_k] = variant, ids.short()
+            functions["upstream", k_major, split_k] = variant, ids.int()
         if k_major:
             functions["transformers", "grouped_mm"] = peers.transformers_grouped, ids
             if len(ids) == 1:
@@ -48,8 +53,9 @@ def contenders(layer, ids, copies):
             calls[key] = [functools.partial(function, x, its_ids, weights, *matrices) for matrices in sets]
             if key[0] == "upstream" and key[2] != 1 and not _runs(key, calls[key][0]):
                 del calls[key]
-    ours, theirs = calls["ours", True][0]().float(), calls["transformers", "grouped_mm"][0]().float()
-    assert (ours - theirs).norm() < 0.01 * theirs.norm()
+    ours = calls["ours", True][0]
+    assert_agree(ours(), calls["transformers", "grouped_mm"][0]())
+    assert_agree(ours(activation=ClampedSwiGLU(alpha=1.0, limit=math.inf)), calls["upstream", True, 1][0]())
     return calls
 
 

@@ -56,7 +56,8 @@ def n_copies(bytes_read):
 
 @functools.cache
 def ceilings():
-    """FLOP and bytes per microsecond, from a large bfloat16 product and a large copy."""
+    """FLOP and bytes per microsecond, from a large bfloat16 product and a large elementwise kernel."""
     a, b, source = randn(8192, 8192), randn(8192, 8192), randn(2**29)
     target = torch.empty_like(source)
-    return 2 * 8192**3 / device_us(lambda: a @ b), 2 * source.nbytes / device_us(lambda: target.copy_(source))
+    moving = device_us(lambda: torch.neg(source, out=target))  # a graph runs `copy_` on the slower copy engine
+    return 2 * 8192**3 / device_us(lambda: a @ b), 2 * source.nbytes / moving

@@ -40,11 +40,12 @@ def _tokens_and_weights(slots, weights):
 
 @_compile
 def _sum_slots(rows, k):
-    return rows.view(-1, k, rows.shape[1]).sum(1)
+    """Inductor makes a much faster kernel of these additions than of `sum`."""
+    return sum(part.float() for part in rows.view(-1, k, rows.shape[1]).unbind(1)).to(rows.dtype)
 
 
 def upstream_layer(x, ids, weights, w_up, w_down, logits, constraints):
-    """Upstream sorts given int16 ids through its `topk`. Its fused SwiGLU is gpt-oss's, which costs the same.
+    """Upstream sorts given int32 ids through its `topk`. Its fused SwiGLU is gpt-oss's, which costs the same.
 
     The steps between its kernels are compiled, each into one launch. `constraints` apply to the projection up, the
     only one in which upstream can split K.

@@ -7,7 +7,7 @@ import torch
 from safe_ragged import moe_experts
 
 from . import peers
-from .experts import ids_for
+from .experts import assert_agree, ids_for
 from .layers import LAYERS, randn, random_weights
 from .timing import compare_device_us
 
@@ -51,7 +51,7 @@ def measure(layer, tokens):
     inputs = inputs_for(layer, ids)
     steps = {name: [functools.partial(step, function, ids, inputs)] for name, function in FUNCTIONS.items()}
     for ours, theirs in zip(steps["ours"][0](), steps["transformers"][0](), strict=True):
-        assert (ours - theirs).norm() < 0.02 * theirs.norm()
+        assert_agree(ours, theirs, within=0.02)
     times = compare_device_us(steps)
     saved = {name: saved_mib(function, ids, inputs) for name, function in FUNCTIONS.items()}
     return {

@@ -91,7 +91,8 @@ def _upstream_serves(logits: Tensor, k: int, y_indx: Tensor | None, n_rows: Any)
         and k in _UPSTREAM_K
         # Its kernels take these strides for granted, and its backward pass takes `n_rows` for a pointer.
         and logits.stride(1) == 1
-        and (y_indx is None or y_indx.is_contiguous())
+        # It shifts bits in the type of `y_indx`, and miscounts the experts if that is narrower than a word.
+        and (y_indx is None or (y_indx.is_contiguous() and 8 * y_indx.element_size() >= _WORD_BITS))
         and not (isinstance(n_rows, int) and needs_grad(logits))
     )
 

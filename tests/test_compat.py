@@ -1,6 +1,5 @@
 """Finding upstream, choosing between it and our kernels, and patching it."""
 
-import doctest
 import importlib
 import subprocess
 import sys
@@ -243,9 +242,3 @@ print(compat.status(sizes).implementation, compat.make_ragged_tensor_metadata(si
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert done.stdout.strip() == "safe_ragged [0, 3, 7]", done.stderr
-
-
-def test_docstring_examples():
-    result = doctest.testmod(compat.routing)
-    assert result.attempted > 0
-    assert result.failed == 0

@@ -44,6 +44,7 @@ OPTIONS = {
     "default": lambda device: {},
     "logits": lambda device: {"apply_softmax": False},
     "y_indx": lambda device: {"y_indx": torch.rand(33, 40, device=device).argsort(1)[:, :4].int()},
+    "y_indx_int16": lambda device: {"y_indx": torch.rand(33, 40, device=device).argsort(1)[:, :4].short()},
     "n_rows_int": lambda device: {"n_rows": 20},
     "n_rows_tensor": lambda device: {"n_rows": torch.tensor([20], dtype=torch.int32, device=device)},
 }
@@ -132,6 +133,8 @@ def test_bit_matrix(upstream):
     [
         ({"x": torch.ones(3, 64), "k": 4}, True),
         ({"x": torch.ones(3, 64), "k": 4, "all_gather": True, "symm_mem_pool": "pool"}, True),
+        ({"x": torch.ones(3, 64), "k": 1, "y_indx": torch.ones(3, 1, dtype=torch.int32)}, True),
+        ({"x": torch.ones(3, 64), "k": 1, "y_indx": torch.ones(3, 1, dtype=torch.int16)}, False),
         ({"x": torch.ones(3, 64), "k": 6}, False),
         ({"x": torch.ones(3, 64), "k": 64}, False),
         ({"x": torch.ones(64, 3).T, "k": 4}, False),

@@ -94,15 +94,27 @@ def test_skewed_routing_without_biases(target, kind):
     assert_as_accurate_as_pytorch(ours(ids), loop(ids), inputs[:4])
 
 
+def in_batches(layer, ids, activation, n_tokens):
+    """`layer`, called on `n_tokens` tokens at a time."""
+
+    def run(x, weights, *parameters):
+        batches = zip(ids.split(n_tokens), x.split(n_tokens), weights.split(n_tokens), strict=True)
+        return torch.cat([layer(its_ids, activation)(*batch, *parameters) for its_ids, *batch in batches])
+
+    return run
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("n_tokens", [1, 64, 1024, 4096])
 @pytest.mark.parametrize(("name", "transposed"), [("swiglu", True), ("swiglu", False), ("clamped", False)])
 def test_model_sizes_are_accurate_and_repeat(n_tokens, name, transposed):
-    ids = torch.rand(n_tokens, 16, device="cuda").argsort(1)[:, :4]
-    inputs = layer_inputs("cuda", torch.bfloat16, n_tokens, 4, 16, 1088, 576, transposed=transposed)
+    """One token has four routing weights, too few to compare two rounding errors, so 16 such calls are pooled."""
+    ids = torch.rand(max(n_tokens, 16), 16, device="cuda").argsort(1)[:, :4]
+    inputs = layer_inputs("cuda", torch.bfloat16, len(ids), 4, 16, 1088, 576, transposed=transposed)
     activation, plain = ACTIVATIONS[name]
-    assert_as_accurate_as_pytorch(ours(ids, activation), loop(ids, plain), inputs)
-    first, *repeats = (outputs_and_gradients(ours(ids, activation), inputs, inputs[0]) for _ in range(6))
+    layer = in_batches(ours, ids, activation, n_tokens)
+    assert_as_accurate_as_pytorch(layer, in_batches(loop, ids, plain, n_tokens), inputs)
+    first, *repeats = (outputs_and_gradients(layer, inputs, inputs[0]) for _ in range(6))
     torch.testing.assert_close(repeats, [first] * 5, rtol=0, atol=0)
 
 
