@@ -22,18 +22,23 @@ MAX_ROWS = 2**31 - 1
 # Top-k keeps a token's logits in registers.
 MAX_TOPK_EXPERTS = 2**14
 
+# Eager calls are bound by host time, so what follows from their sizes is kept.
+CACHED_PLANS = 1024
 
 _Result = TypeVar("_Result")
 
 
-def cache_concrete(function: Callable[[int, int], _Result]) -> Callable[[int, int], _Result]:
-    """Cache a function of two sizes, except where they may be symbolic. Eager calls are bound by host time."""
-    cached = functools.lru_cache(maxsize=1024)(function)
+def cache_concrete(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Cache a function of sizes, except where they may be symbolic."""
+    cached = functools.lru_cache(maxsize=CACHED_PLANS)(function)
 
-    def wrapper(first: int, second: int) -> _Result:
-        if not torch.compiler.is_compiling() and type(first) is int and type(second) is int:
-            return cached(first, second)
-        return function(first, second)
+    def wrapper(*sizes: int) -> _Result:
+        if torch.compiler.is_compiling():
+            return function(*sizes)
+        for size in sizes:
+            if type(size) is not int:
+                return function(*sizes)
+        return cached(*sizes)
 
     return wrapper
 
@@ -75,7 +80,7 @@ def empty_routing(n_tokens: int, k: int, n_experts: int, device: torch.device) -
         layout_for_rows(n_experts, slots).empty(dtype=torch.int32, device=device),
         torch.empty(slots, dtype=torch.int32, device=device),
         torch.empty(slots, dtype=torch.int32, device=device),
-        torch.empty((n_tokens, k), dtype=torch.int32, device=device),
+        torch.empty(n_tokens, k, dtype=torch.int32, device=device),
     )
 
 

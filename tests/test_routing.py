@@ -128,6 +128,9 @@ def test_a_million_tokens_and_thousands_of_experts(device, n_tokens, k, n_expert
         (300, 64, 6, torch.bfloat16),
         (260, 256, 8, torch.float32),
         (1100, 200, 1, torch.float16),
+        (129, 512, 16, torch.bfloat16),
+        (70, 600, 3, torch.bfloat16),
+        (70, 40, 17, torch.bfloat16),
         (3, 4096, 3, torch.bfloat16),
         (7, 160, 160, torch.float16),
     ],
@@ -136,8 +139,29 @@ def test_topk_sizes(target, n_tokens, n_experts, k, dtype):
     check_topk(torch.randn(n_tokens, n_experts, device=target.device).to(dtype), k)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("biased", [True, False])
+def test_a_large_batch_with_ties_and_rows_that_are_not_finite(target, biased):
+    logits = torch.randint(3, (4200, 3), device=target.device).bfloat16()
+    logits[5], logits[40], logits[4199] = NAN, INF, -INF
+    _, ids, routing = topk_route(logits, 2, bias=torch.zeros(3, device=target.device) if biased else None)
+    assert ids.tolist() == logits.nan_to_num().argsort(dim=1, descending=True, stable=True)[:, :2].tolist()
+    assert oracle.routing_as_lists(routing) == oracle.routing(ids, 3)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("n_tokens", "n_experts", "k"), [(1_000_000, 64, 6), (5, 16384, 2), (2, 4096, 4096)])
+def test_a_cached_launch_follows_the_dtype_and_the_alignment():
+    for dtype in (torch.bfloat16, torch.float16, torch.float32) * 2:
+        values = torch.randn(300 * 32 + 1, device="cuda").to(dtype)
+        for logits in (values[:-1], values[1:]):
+            check_topk(logits.view(300, 32), 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("n_tokens", "n_experts", "k"),
+    [(1_000_000, 64, 6), (65535, 2, 2), (65536, 2, 2), (16384, 512, 16), (5, 16384, 2), (2, 4096, 4096)],
+)
 def test_topk_at_the_limits(n_tokens, n_experts, k):
     logits = torch.randn(n_tokens, n_experts, device="cuda").bfloat16()
     weights, ids, routing = topk_route(logits, k)

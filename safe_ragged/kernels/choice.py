@@ -1,13 +1,15 @@
 """Top-k over each token's logits, and its gradient. A token's row lives in registers."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import await_inputs, cdiv, launch, overlap, power_of_two, strides
+from ..formats import CACHED_PLANS
+from .launch import Launch, await_inputs, cdiv, launch, power_of_two
 
 # A float16 or bfloat16 value leaves these low bits of a float32 free, and the expert's id goes there.
 _ID_MASK = tl.constexpr(2**13 - 1)
@@ -37,7 +39,7 @@ def _ordered(x):
 
 @triton.jit
 def _best_ids(ranking, N_EXPERTS: tl.constexpr, K: tl.constexpr, K_PADDED: tl.constexpr, PACKED: tl.constexpr):
-    """`[tokens, K_PADDED]`: the ids of each row's `K` highest, in `K` rounds."""
+    """Each row's `K` highest, found in `K` rounds: their ids, `[tokens, K_PADDED]`, and their mask in `ranking`."""
     ids = tl.arange(0, ranking.shape[1])[None, :]
     rank = tl.arange(0, K_PADDED)[None, :]
     keys = _ordered(ranking)
@@ -56,7 +58,11 @@ def _best_ids(ranking, N_EXPERTS: tl.constexpr, K: tl.constexpr, K_PADDED: tl.co
             winner = tl.min(tl.where(keys == tl.max(keys, 1, keep_dims=True), ids, N_EXPERTS), 1, keep_dims=True)
             keys = tl.where(ids == winner, 0, keys)
         chosen = tl.where(rank == j, winner, chosen)
-    return chosen
+    if PACKED:
+        taken = keys >= best
+    else:
+        taken = (keys == 0) & (ids < N_EXPERTS)
+    return chosen, taken
 
 
 @triton.jit
@@ -65,7 +71,10 @@ def choose(
     TOKENS: tl.constexpr, N_EXPERTS: tl.constexpr, E_PADDED: tl.constexpr, K: tl.constexpr, K_PADDED: tl.constexpr,
     SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
 ):  # fmt: skip
-    """Return the ids of `TOKENS` tokens from `first` on, -1 in the padding. If `stores`, write them and the weights."""
+    """Choose for `TOKENS` tokens from `first` on. If `stores`, write their ids and weights.
+
+    Return the ids, with -1 in the padding, and `[TOKENS, E_PADDED]`: whether a token took an expert.
+    """
     tokens = first + tl.arange(0, TOKENS)[:, None]
     experts = tl.arange(0, E_PADDED)[None, :]
     Row = Logits + tokens.to(tl.int64) * token_stride
@@ -74,14 +83,14 @@ def choose(
     if Bias is None:
         # Both scores rise with the logit, which also tells apart scores that round to the same float.
         PACKED: tl.constexpr = Logits.dtype.element_ty.primitive_bitwidth == 16 and E_PADDED <= _ID_MASK + 1
-        ids = _best_ids(logits, N_EXPERTS, K, K_PADDED, PACKED)
+        ids, taken = _best_ids(logits, N_EXPERTS, K, K_PADDED, PACKED)
     else:
         bias = tl.load(Bias + experts.to(tl.int64) * bias_stride, mask=experts < N_EXPERTS, other=0).to(tl.float32)
         if SIGMOID:
             scores = tl.sigmoid(logits)
         else:
             scores = _softmax(logits)
-        ids = _best_ids(scores + bias, N_EXPERTS, K, K_PADDED, False)
+        ids, taken = _best_ids(scores + bias, N_EXPERTS, K, K_PADDED, False)
 
     rank = tl.arange(0, K_PADDED)[None, :]
     is_slot = (tokens < n_tokens) & (rank < K)
@@ -96,7 +105,7 @@ def choose(
             weights = tl.exp(chosen - highest) / tl.sum(tl.exp(logits - highest), 1, keep_dims=True)
         tl.store(Weights + tokens * K + rank, weights, mask=is_slot)
         tl.store(Ids + tokens * K + rank, ids, mask=is_slot)
-    return tl.where(is_slot, ids, -1)
+    return tl.where(is_slot, ids, -1), taken & (tokens < n_tokens)
 
 
 @triton.jit(do_not_specialize=["n_tokens"])
@@ -112,22 +121,44 @@ def topk_kernel(
     )  # fmt: skip
 
 
+class Choice(NamedTuple):
+    """All of a top-k but its tensors: the key under which launches are cached."""
+
+    n_tokens: int
+    n_experts: int
+    token_stride: int
+    expert_stride: int
+    bias_stride: int
+    k: int
+    sigmoid: bool
+    normalize: bool
+
+    @property
+    def scalars(self) -> tuple[int, ...]:
+        """`token_stride` to `n_tokens` of the kernels that call `choose`."""
+        return self.token_stride, self.expert_stride, self.bias_stride, self.n_tokens
+
+    @property
+    def padded_experts(self) -> int:
+        return power_of_two(self.n_experts, 32)
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """`N_EXPERTS` to `NORMALIZE` of `choose`."""
+        counts = {"N_EXPERTS": self.n_experts, "E_PADDED": self.padded_experts, "K": self.k}
+        return counts | {"K_PADDED": power_of_two(self.k), "SIGMOID": self.sigmoid, "NORMALIZE": self.normalize}
+
+
 def prepare(
     logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Return the arguments and constants of `choose`. The first two arguments are the new weights and ids."""
-    n_tokens, n_experts = logits.shape
-    weights = torch.empty((n_tokens, k), dtype=logits.dtype, device=logits.device)
-    ids = torch.empty((n_tokens, k), dtype=torch.int32, device=logits.device)
-    constants = {
-        "N_EXPERTS": n_experts,
-        "E_PADDED": power_of_two(n_experts, 32),
-        "K": k,
-        "K_PADDED": power_of_two(k),
-        "SIGMOID": sigmoid,
-        "NORMALIZE": normalize,
-    }
-    return (weights, ids, logits, bias, *logits.stride(), *strides(bias, 1), n_tokens), constants
+) -> tuple[Choice, tuple[Tensor, Tensor, Tensor, Tensor | None]]:
+    """Return the `Choice`, and the tensors of `choose`: new weights, new ids, the logits and the bias."""
+    (n_tokens, n_experts), (token_stride, expert_stride), device = logits.shape, logits.stride(), logits.device
+    bias_stride = 0 if bias is None else bias.stride(0)
+    weights = torch.empty(n_tokens, k, dtype=logits.dtype, device=device)
+    ids = torch.empty(n_tokens, k, dtype=torch.int32, device=device)
+    choice = Choice(n_tokens, n_experts, token_stride, expert_stride, bias_stride, k, sigmoid, normalize)
+    return choice, (weights, ids, logits, bias)
 
 
 def _row_tiles(n_tokens: int, padded_experts: int) -> tuple[int, int]:
@@ -136,15 +167,21 @@ def _row_tiles(n_tokens: int, padded_experts: int) -> tuple[int, int]:
     return tokens, min(max(tokens * padded_experts // 512, 1), 16)
 
 
+@functools.lru_cache(maxsize=CACHED_PLANS)
+def plan_topk(choice: Choice) -> Launch:
+    """The launch that takes the tensors of `prepare`."""
+    tokens, warps = _row_tiles(choice.n_tokens, choice.padded_experts)
+    return Launch(
+        topk_kernel, (cdiv(choice.n_tokens, tokens), 1), *choice.scalars,
+        TOKENS=tokens, **choice.constants, follows=False, num_warps=warps,
+    )  # fmt: skip
+
+
 def topk(logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return the weights and int32 ids of each token's best `k` experts, both `[tokens, k]`."""
-    arguments, constants = prepare(logits, k, sigmoid, normalize, bias)
-    tokens, warps = _row_tiles(logits.shape[0], constants["E_PADDED"])
-    launch(
-        topk_kernel, (cdiv(logits.shape[0], tokens), 1), *arguments,
-        TOKENS=tokens, **constants, **overlap(logits.device, follows=False), num_warps=warps,
-    )  # fmt: skip
-    return arguments[0], arguments[1]
+    choice, tensors = prepare(logits, k, sigmoid, normalize, bias)
+    plan_topk(choice)(*tensors)
+    return tensors[:2]
 
 
 @triton.jit(do_not_specialize=["n_tokens"])

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..formats import Gate
 from .gates import activate, pairing_of, weight_columns
-from .launch import await_inputs, cdiv, launch, overlap, strides
+from .launch import await_inputs, cdiv, launch, strides
 from .rows import combine
-from .slots import id_arguments, load_experts
+from .slots import id_scalars, load_experts
 from .tiles import Tiles, choose_tiles
 
 
@@ -75,10 +75,10 @@ def slot_matmul(
     row_indx = torch.empty(0 if gate else expert_ids.shape, dtype=torch.int32, device=x.device)
     launch(
         slot_matmul_kernel, (cdiv(w.shape[2], tiles.n), n_slots), out, None if gate else row_indx, x, w, bias,
-        *id_arguments(expert_ids, expert_map), *x.stride(), *w.stride(), *strides(bias, 2), *w.shape[:2], n_out,
-        *(gate[1:] if gate else (0.0, 0.0)), K=expert_ids.shape[1], BN=tiles.n, BK=tiles.k, STAGES=tiles.stages,
-        GATE=gate.kind if gate else None, PAIRING=pairing_of(gate),
-        **overlap(x.device, follows=gate is None), num_warps=tiles.warps,
+        expert_ids, expert_map, *id_scalars(expert_ids, expert_map), *x.stride(), *w.stride(), *strides(bias, 2),
+        *w.shape[:2], n_out, *(gate[1:] if gate else (0.0, 0.0)), K=expert_ids.shape[1],
+        BN=tiles.n, BK=tiles.k, STAGES=tiles.stages, GATE=gate.kind if gate else None, PAIRING=pairing_of(gate),
+        follows=gate is None, num_warps=tiles.warps,
     )  # fmt: skip
     return out, row_indx
 

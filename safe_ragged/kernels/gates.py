@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats import Gate
-from .launch import await_inputs, launch, overlap, power_of_two
+from .launch import await_inputs, launch, power_of_two
 
 
 def pairing_of(gate: Gate | None) -> str:
@@ -114,6 +114,6 @@ def gate_backward(
     launch(
         gate_backward_kernel, (row_indx.numel(), 1), pre, d_pre, weighted, d_weights, grad, weights, row_indx,
         *weights.stride(), inner, gate.alpha, gate.limit, K=row_indx.shape[1], GATE=gate.kind,
-        INTERLEAVED=gate.interleaved, BLOCK=block, **overlap(pre.device), num_warps=block // 256,
+        INTERLEAVED=gate.interleaved, BLOCK=block, num_warps=block // 256,
     )  # fmt: skip
     return d_pre, weighted, d_weights

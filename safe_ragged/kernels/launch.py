@@ -70,40 +70,86 @@ def _compile_and_run(kernel: Any, grid: tuple[int, int], arguments: tuple[Any, .
     return _compile_and_run(kernel, grid, arguments, constants | {"num_stages": constants["num_stages"] - 1})
 
 
-_compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+class _Compiled:
+    """A compiled kernel, launched as Inductor launches one."""
+
+    def __init__(self, binary: Any, constexprs: list[Any]) -> None:
+        self.binary, self.constexprs, self.launcher = binary, constexprs, binary.run
+        self.handles = binary.function, binary.packed_metadata, None, None, None
+
+    def run(self, grid: tuple[int, int], index: int, *arguments: Any) -> None:
+        stream, hooks = torch._C._cuda_getCurrentRawStream(index), triton.knobs.runtime.launch_enter_hook
+        if getattr(hooks, "calls", hooks):  # a profiler listens
+            self.binary[(*grid, 1)](*arguments, *self.constexprs, stream=stream)
+        else:
+            self.launcher(*grid, 1, stream, *self.handles, *arguments, *self.constexprs)
 
 
-def launch(kernel: Any, grid: tuple[int, int], *arguments: Any, **constants: Any) -> None:
+def _with_overlap(kernel: Any, device: torch.device, follows: bool, constants: dict[str, Any]) -> dict[str, Any]:
+    if "OVERLAP" not in kernel.arg_names:
+        return constants
+    return constants | ({"OVERLAP": True, "launch_pdl": follows} if hardware(device).overlap else {"OVERLAP": False})
+
+
+_compiled: dict[tuple[Any, ...], _Compiled] = {}
+
+
+def launch(
+    kernel: Any, grid: tuple[int, int], *arguments: Any, follows: bool = True, **constants: Any
+) -> _Compiled | None:
     """Run `kernel`, whose first argument is a tensor that a launcher allocated.
 
-    `constants` are its constexprs and Triton's options.
+    `constants` are its constexprs and Triton's options. A kernel that calls `await_inputs` gets `OVERLAP` here, and is
+    launched early if it `follows` one of ours. The result, if any, can repeat the launch.
     """
     first = arguments[0]
     output = first if isinstance(first, Tensor) else first.base
     if type(output) is not Tensor:  # fake or functional, inside a `triton_op`
         torch.library.wrap_triton(kernel)[grid](*arguments, **constants)
-        return
+        return None
     if grid[0] == 0 or grid[1] == 0:
-        return
+        return None
     if not output.is_cuda:
-        kernel[grid](*arguments, **constants)
-        return
+        kernel[grid](*arguments, **_with_overlap(kernel, output.device, follows, constants))
+        return None
     index = output.get_device()
-    if torch.version.hip or index != torch.cuda.current_device():
+    if torch.version.hip or index != torch._C._cuda_getDevice():
         with torch.cuda.device(index):
-            _compile_and_run(kernel, grid, arguments, constants)
-        return
+            _compile_and_run(kernel, grid, arguments, _with_overlap(kernel, output.device, follows, constants))
+        return None
     # Finding the compiled kernel here halves the host time of a launch.
-    key = (kernel.fn, index, *map(_variant, arguments), *constants.values())
+    key = (kernel.fn, index, follows, *map(_variant, arguments), *constants.values())
     if (found := _compiled.get(key)) is None:
-        compiled = _compile_and_run(kernel, grid, arguments, constants)
-        _compiled[key] = compiled, [constants[name] for name in kernel.arg_names[len(arguments) :]]
+        constants = _with_overlap(kernel, output.device, follows, constants)
+        binary = _compile_and_run(kernel, grid, arguments, constants)
+        found = _compiled[key] = _Compiled(binary, [constants[name] for name in kernel.arg_names[len(arguments) :]])
     else:
-        found[0][(*grid, 1)](*arguments, *found[1], stream=torch._C._cuda_getCurrentRawStream(index))
+        found.run(grid, index, *arguments)
+    return found
 
 
-def overlap(device: torch.device, *, follows: bool = True) -> dict[str, bool]:
-    """The constants of a kernel that calls `await_inputs`. It is launched early if it `follows` one of ours."""
-    if not hardware(device).overlap:
-        return {"OVERLAP": False}
-    return {"OVERLAP": True, "launch_pdl": follows}
+class Launch:
+    """A `launch` with all but its tensors, which come first. Kept in a cache, it repeats in a third of the time."""
+
+    def __init__(self, kernel: Any, grid: tuple[int, int], *scalars: Any, **constants: Any) -> None:
+        self.kernel, self.grid, self.scalars, self.constants = kernel, grid, scalars, constants
+        self.variants: dict[tuple[Any, ...], _Compiled | None] = {}
+
+    def __call__(self, first: Tensor, *others: Tensor | None) -> None:
+        if type(first) is not Tensor or not first.is_cuda:
+            launch(self.kernel, self.grid, first, *others, *self.scalars, **self.constants)
+            return
+        index = first.get_device()
+        key: list[Any] = [index, torch._C._cuda_getDevice()]
+        pointers: list[int | None] = []
+        for tensor in (first, *others):
+            if tensor is None:
+                pointers.append(None)
+                key.append(None)
+            else:
+                pointers.append(pointer := tensor.data_ptr())
+                key += tensor.dtype, pointer & 15
+        if found := self.variants.get(variant := tuple(key)):
+            found.run(self.grid, index, *pointers, *self.scalars)
+        else:
+            self.variants[variant] = launch(self.kernel, self.grid, first, *others, *self.scalars, **self.constants)

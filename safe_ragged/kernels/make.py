@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..formats import cache_concrete, layout_for_rows
-from .launch import cdiv, launch
+from .launch import Launch, cdiv
 from .schedule import LAYOUT_NAMES, layout_arguments, share_schedule, write_metadata
 
 # (most slices, which is the chunk that a program sums at once; warps). One warp needs no barrier.
@@ -17,7 +17,7 @@ CHUNKS = ((32, 1), (128, 1), (256, 1), (512, 2), (1024, 4))
 MAX_GROUPS = 384
 
 
-class Plan(NamedTuple):
+class Shares(NamedTuple):
     """How make shares out its work."""
 
     numel: int
@@ -28,15 +28,14 @@ class Plan(NamedTuple):
     warps: int
 
 
-@cache_concrete
-def plan(n_slices: int, n_rows: int) -> Plan:
+def share_work(n_slices: int, n_rows: int) -> Shares:
     layout = layout_for_rows(n_slices, n_rows)
     per_group = torch.sym_max(cdiv(n_slices, MAX_GROUPS), 1)
     n_groups = cdiv(n_slices, per_group)
     # Any chunk serves any count, so a symbolic count needs no guard.
     chunk, warps = next((choice for choice in CHUNKS if statically_known_true(n_slices <= choice[0])), CHUNKS[-1])
     grid = share_schedule(n_groups, layout.regions[3].row_stride)
-    return Plan(layout.numel, grid, (*layout_arguments(layout), n_groups, per_group), chunk, warps)
+    return Shares(layout.numel, grid, (*layout_arguments(layout), n_groups, per_group), chunk, warps)
 
 
 @triton.jit(do_not_specialize=["n_slices", "n_rows", *LAYOUT_NAMES, "n_groups"])
@@ -52,13 +51,17 @@ def make_kernel(
     )  # fmt: skip
 
 
+@cache_concrete
+def _plan(n_slices: int, n_rows: int, stride: int) -> tuple[int, Launch]:
+    numel, grid, arguments, chunk, warps = share_work(n_slices, n_rows)
+    return numel, Launch(
+        make_kernel, grid, stride, n_slices, n_rows, *arguments, CHUNK=chunk, WIDTH=32 * warps, num_warps=warps
+    )
+
+
 def make_metadata(slice_sizes: Tensor, n_total_rows: int) -> Tensor:
     """Return the metadata's base for `slice_sizes`, `[n]`."""
-    n_slices = slice_sizes.shape[0]
-    numel, grid, arguments, chunk, warps = plan(n_slices, n_total_rows)
+    numel, run = _plan(slice_sizes.shape[0], n_total_rows, slice_sizes.stride(0))
     base = torch.empty(numel, dtype=torch.int32, device=slice_sizes.device)
-    launch(
-        make_kernel, grid, base, slice_sizes, slice_sizes.stride(0), n_slices, n_total_rows, *arguments,
-        CHUNK=chunk, WIDTH=32 * warps, num_warps=warps,
-    )  # fmt: skip
+    run(base, slice_sizes)
     return base

@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..formats import BLOCK_SIZES, Gate, Slices, n_blocks
 from . import rows
 from .gates import activate, pairing_of, weight_columns
-from .launch import await_inputs, cdiv, launch, overlap, strides
+from .launch import await_inputs, cdiv, launch, strides
 from .operands import halves, locate, multiply, precision, ragged_descriptor, suits_tma
 from .rows import slice_span
 from .tiles import Tiles, choose_tiles, grid_size
@@ -193,7 +193,7 @@ def _run(
         BM=tiles.m, BN=tiles.n, BK=tiles.k, GROUP=tiles.group, PERSISTENT=tiles.occupancy > 0, FLATTEN=tiles.flatten,
         GATE=gate.kind if gate else None, PAIRING=pairing, EVEN_K=n_in > 0 and n_in % tiles.k == 0,
         PRECISION=precision(x), X_TMA=x_tma, W_TMA=w_descriptor is not None, OUT_TMA=out_tma, K_MAJOR=w.stride(2) != 1,
-        **overlap(x.device), num_warps=tiles.warps, num_stages=tiles.stages,
+        num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
 
 

@@ -8,7 +8,7 @@ from triton.tools.ragged_tma import load_ragged
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..formats import Slices
-from .launch import await_inputs, cdiv, launch, overlap
+from .launch import await_inputs, cdiv, launch
 from .operands import halves, locate, multiply, precision, ragged_descriptor, suits_tma
 from .rows import slice_span
 from .tiles import Tiles, choose_tiles, grid_size
@@ -83,6 +83,6 @@ def weight_grad(x: Tensor, grad: Tensor, slices: Slices, like: Tensor, *, tiles:
         ragged_descriptor(b, tiles.k, tiles.n) if in_tma else b,
         slices.sizes, slices.offs, *out.stride(), *a.stride(), *b.stride(), n_matrices, n_rows, n_in, n_out,
         BM=tiles.m, BN=tiles.n, BK=tiles.k, GROUP=tiles.group, FLATTEN=tiles.flatten, PRECISION=precision(x),
-        IN_TMA=in_tma, OUT_TMA=out_tma, **overlap(x.device), num_warps=tiles.warps, num_stages=tiles.stages,
+        IN_TMA=in_tma, OUT_TMA=out_tma, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return result

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats import Slices
-from .launch import await_inputs, cdiv, launch, overlap, power_of_two
+from .launch import await_inputs, cdiv, launch, power_of_two
 
 
 def _column_block(n_columns: int, most: int = 1024) -> int:
@@ -49,7 +49,7 @@ def combine(rows: Tensor, row_indx: Tensor, weights: Tensor | None = None) -> Te
     launch(
         combine_kernel, (n_tokens, cdiv(n_columns, block)), out, rows.contiguous(), row_indx.contiguous(), weights,
         *((0, 0) if weights is None else weights.stride()), rows.shape[0], n_columns,
-        K=k, BLOCK=block, **overlap(rows.device), num_warps=block // 256,
+        K=k, BLOCK=block, num_warps=block // 256,
     )  # fmt: skip
     return out
 
@@ -90,7 +90,7 @@ def spread(x: Tensor, gather: Tensor, scale: Tensor | None = None) -> Tensor:
     out = torch.empty((n_rows, n_columns), dtype=x.dtype, device=x.device)
     launch(
         spread_kernel, (cdiv(n_rows, 4), 1), out, x, gather.contiguous(), scale, *x.stride(), n_rows, *x.shape,
-        ROWS=4, BLOCK=_column_block(n_columns), **overlap(x.device), num_warps=4,
+        ROWS=4, BLOCK=_column_block(n_columns), num_warps=4,
     )  # fmt: skip
     return out
 
@@ -122,7 +122,7 @@ def slice_sum(
     rows, block = (8, 512) if n_rows <= 16 * n_slices else (64, 64)
     launch(
         slice_sum_kernel, (n_slices, cdiv(n_columns, block)), out, x, gather, scale, sizes, offs, *x.stride(), n_rows,
-        *x.shape, ROWS=rows, BLOCK=block, **overlap(x.device), num_warps=4,
+        *x.shape, ROWS=rows, BLOCK=block, num_warps=4,
     )  # fmt: skip
     return out
 
@@ -151,7 +151,7 @@ def slot_dots(x: Tensor, table: Tensor, index: Tensor) -> Tensor:
     block = _column_block(x.shape[1])
     launch(
         slot_dots_kernel, (index.numel(), 1), out, x, table, index.contiguous(), *x.stride(), *table.stride(),
-        *table.shape, K=index.shape[1], BLOCK=block, **overlap(x.device), num_warps=block // 256,
+        *table.shape, K=index.shape[1], BLOCK=block, num_warps=block // 256,
     )  # fmt: skip
     return out
 
@@ -180,5 +180,5 @@ def zero_rest(out: Tensor, slices: Slices, n_slices: int) -> None:
     """Clear each tile of `out` that has a row in none of the first `n_slices` slices. The matmul comes after."""
     launch(
         zero_rest_kernel, (cdiv(out.shape[0], 64), 1), out, slices.sizes, slices.offs, n_slices, *out.shape,
-        ROWS=64, BLOCK=256, **overlap(out.device), num_warps=4,
+        ROWS=64, BLOCK=256, num_warps=4,
     )  # fmt: skip

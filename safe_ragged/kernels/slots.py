@@ -1,18 +1,13 @@
 """Reading expert ids: what the sorts and the kernel for few tokens share."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import strides
 
-
-def id_arguments(expert_ids: Tensor, expert_map: Tensor | None) -> tuple[Any, ...]:
-    """`Ids` to `map_length` of `load_experts`."""
-    map_length = 0 if expert_map is None else expert_map.shape[0]
-    return expert_ids, expert_map, *expert_ids.stride(), *strides(expert_map, 1), map_length
+def id_scalars(expert_ids: Tensor, expert_map: Tensor | None) -> tuple[int, ...]:
+    """`token_stride` to `map_length` of `load_experts`."""
+    return *expert_ids.stride(), *((0, 0) if expert_map is None else (expert_map.stride(0), expert_map.shape[0]))
 
 
 @triton.jit
@@ -28,7 +23,9 @@ def load_experts(Ids, Map, token_stride, rank_stride, map_stride, map_length, sl
 
 @triton.jit
 def count_experts(experts, BINS: tl.constexpr):
-    """`[BINS]`: how often each id below `BINS` occurs in the vector `experts`."""
+    """`[BINS]`: how often each id below `BINS` occurs in `experts`."""
+    # The compiler does not look through this, and so cannot repeat the arithmetic behind `experts` in every warp.
+    experts = tl.reshape(experts, [experts.numel], can_reorder=True)
     if experts.numel < 128:
         counts = tl.sum((experts[:, None] == tl.arange(0, BINS)[None, :]).to(tl.int32), 0)
     else:

@@ -5,23 +5,21 @@
 3. Place: a slot's row is that, plus its place in its chunk's sorted order. The same launch writes the metadata.
 """
 
-import torch
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..formats import RoutingTensors, empty_routing
-from .choice import choose, prepare
-from .launch import await_inputs, cdiv, launch, overlap, power_of_two
-from .make import plan
+from . import make
+from .launch import Launch, await_inputs, cdiv, power_of_two
 from .schedule import LAYOUT_NAMES, write_metadata
-from .slots import count_experts, count_lower, id_arguments, load_experts
+from .slots import count_experts, count_lower, load_experts
 
 _BLOCK = 128
 _MAX_BINS = 512
-_MAX_FUSED_LOGITS = 8192
 # (most chunks; chunks, experts and warps for a program of the scan)
-SCAN_TILES = ((64, 64, 8, 4), (256, 256, 8, 8), (2**31, 1024, 4, 16))
+SCAN_TILES = ((64, 64, 2, 1), (256, 256, 2, 2), (512, 512, 2, 4), (2**31, 1024, 2, 8))
 
 
 @triton.jit(do_not_specialize=["map_length", "n_slots"])
@@ -42,23 +40,6 @@ def count_kernel(
         below += ((experts >= 0) & (experts < lowest)).to(tl.int32)
     bins = lowest + tl.arange(0, BINS)
     tl.store(Counts + chunk.to(tl.int64) * n_experts + bins, tl.cumsum(counts, 0) + tl.sum(below, 0), bins < n_experts)
-
-
-@triton.jit(do_not_specialize=["n_tokens"])
-def topk_count_kernel(
-    Counts, Weights, Ids, Logits, Bias, token_stride, expert_stride, bias_stride, n_tokens,
-    TOKENS: tl.constexpr, N_EXPERTS: tl.constexpr, E_PADDED: tl.constexpr, K: tl.constexpr, K_PADDED: tl.constexpr,
-    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    await_inputs(OVERLAP)
-    chunk = tl.program_id(0)
-    experts = choose(
-        Weights, Ids, Logits, Bias, token_stride, expert_stride, bias_stride, chunk * TOKENS, n_tokens, True,
-        TOKENS, N_EXPERTS, E_PADDED, K, K_PADDED, SIGMOID, NORMALIZE,
-    )  # fmt: skip
-    counts = count_experts(tl.reshape(experts, [TOKENS * K_PADDED]), E_PADDED)
-    bins = tl.arange(0, E_PADDED)
-    tl.store(Counts + chunk.to(tl.int64) * N_EXPERTS + bins, tl.cumsum(counts, 0), mask=bins < N_EXPERTS)
 
 
 @triton.jit(do_not_specialize=["n_chunks"])
@@ -133,50 +114,31 @@ def place_kernel(
         tl.store(Gather + slots, -1, mask=exists & (slots >= n_kept))
 
 
-def _scan_and_place(counts: Tensor, chunk: int, expert_ids: Tensor, expert_map: Tensor | None) -> RoutingTensors:
-    (n_chunks, n_experts), (n_tokens, k), device = counts.shape, expert_ids.shape, counts.device
-    early = overlap(device)
-    shifts, totals = torch.empty_like(counts), torch.empty(2 * n_experts, dtype=torch.int32, device=device)
-    _, chunks, experts, warps = next(tiles for tiles in SCAN_TILES if n_chunks <= tiles[0])
-    launch(
-        scan_kernel, (cdiv(n_experts, experts), 1), shifts, totals, counts, n_experts, n_chunks,
-        CHUNKS=chunks, EXPERTS=experts, **early, num_warps=warps,
-    )  # fmt: skip
-    outputs = empty_routing(n_tokens, k, n_experts, device)
-    make = plan(n_experts, n_tokens * k)
-    launch(
-        place_kernel, (make.grid[0] * make.grid[1] + n_chunks * cdiv(chunk, _BLOCK), 1), *outputs, shifts, totals,
-        *id_arguments(expert_ids, expert_map), n_experts, n_tokens * k, *make.arguments, *make.grid,
-        K=max(k, 1), CHUNK=chunk, BLOCK=_BLOCK, SLICES=max(make.chunk, _BLOCK), **early, num_warps=4,
-    )  # fmt: skip
-    return outputs
-
-
-def sort(expert_ids: Tensor, n_experts: int, expert_map: Tensor | None, *, follows: bool) -> RoutingTensors:
-    n_slots, padded = expert_ids.numel(), power_of_two(n_experts, 32)
+def plan(n_tokens: int, k: int, n_experts: int, id_scalars: tuple[int, ...], follows: bool) -> Callable[..., None]:
+    """The launches, as one function of the outputs, the ids and the map."""
+    n_slots, padded = n_tokens * k, power_of_two(n_experts, 32)
     # Chunks grow with the expert count, so that there are never more than two counts for each slot.
     chunk, bins = max(_BLOCK, padded // 2), min(padded, _MAX_BINS)
-    counts = torch.empty((cdiv(n_slots, chunk), n_experts), dtype=torch.int32, device=expert_ids.device)
-    launch(
-        count_kernel, (counts.shape[0], cdiv(n_experts, bins)), counts, *id_arguments(expert_ids, expert_map),
-        n_experts, n_slots, K=max(expert_ids.shape[1], 1), CHUNK=chunk, BLOCK=_BLOCK, BINS=bins,
-        **overlap(expert_ids.device, follows=follows), num_warps=4,
+    n_chunks, shares = cdiv(n_slots, chunk), make.share_work(n_experts, n_slots)
+    _, chunks, experts, warps = next(tiles for tiles in SCAN_TILES if n_chunks <= tiles[0])
+    count = Launch(
+        count_kernel, (n_chunks, cdiv(n_experts, bins)), *id_scalars, n_experts, n_slots,
+        K=max(k, 1), CHUNK=chunk, BLOCK=_BLOCK, BINS=bins, follows=follows, num_warps=4,
     )  # fmt: skip
-    return _scan_and_place(counts, chunk, expert_ids, expert_map)
-
-
-def suits_fused(n_experts: int, k: int) -> bool:
-    tokens = _BLOCK // power_of_two(k)
-    return n_experts <= _MAX_BINS and 0 < tokens * power_of_two(n_experts, 32) <= _MAX_FUSED_LOGITS
-
-
-def topk_sort(logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None) -> tuple[Tensor, ...]:
-    n_tokens, n_experts = logits.shape
-    arguments, constants = prepare(logits, k, sigmoid, normalize, bias)
-    tokens = _BLOCK // constants["K_PADDED"]
-    counts = torch.empty((cdiv(n_tokens, tokens), n_experts), dtype=torch.int32, device=logits.device)
-    launch(
-        topk_count_kernel, (counts.shape[0], 1), counts, *arguments,
-        TOKENS=tokens, **constants, **overlap(logits.device, follows=False), num_warps=4,
+    scan = Launch(
+        scan_kernel, (cdiv(n_experts, experts), 1), n_experts, n_chunks, CHUNKS=chunks, EXPERTS=experts, num_warps=warps
+    )
+    place = Launch(
+        place_kernel, (shares.grid[0] * shares.grid[1] + n_chunks * cdiv(chunk, _BLOCK), 1),
+        *id_scalars, n_experts, n_slots, *shares.arguments, *shares.grid,
+        K=max(k, 1), CHUNK=chunk, BLOCK=_BLOCK, SLICES=max(shares.chunk, _BLOCK), num_warps=4,
     )  # fmt: skip
-    return arguments[0], arguments[1], *_scan_and_place(counts, tokens * k, arguments[1], None)
+
+    def run(base: Tensor, scatter: Tensor, gather: Tensor, row_of: Tensor, ids: Tensor, mapping: Tensor | None) -> None:
+        counts, shifts = base.new_empty(n_chunks * n_experts), base.new_empty(n_chunks * n_experts)
+        totals = base.new_empty(2 * n_experts)
+        count(counts, ids, mapping)
+        scan(shifts, totals, counts)
+        place(base, scatter, gather, row_of, shifts, totals, ids, mapping)
+
+    return run

@@ -6,13 +6,12 @@ places `OWN` slots by counting the slots that sort before them.
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ..formats import N_BLOCK_SIZES, RoutingTensors, empty_routing, layout_for_rows
-from .choice import choose, prepare
-from .launch import await_inputs, cdiv, launch, overlap, power_of_two
+from ..formats import N_BLOCK_SIZES, layout_for_rows
+from .choice import Choice, choose
+from .launch import Launch, await_inputs, cdiv, power_of_two
 from .schedule import FIRST_LOG2, LAYOUT_NAMES, N_SIZES, layout_arguments
-from .slots import count_experts, count_lower, id_arguments, load_experts
+from .slots import count_experts, count_lower, load_experts
 
 MAX_SLOTS = 1024
 MAX_EXPERTS = 512
@@ -89,7 +88,7 @@ def topk_sort_small_kernel(
     SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, OWN: tl.constexpr,
 ):  # fmt: skip
     is_last = tl.program_id(0) == tl.num_programs(0) - 1  # one more program, which writes the weights and ids
-    experts = choose(
+    experts, _ = choose(
         Weights, Ids, Logits, Bias, token_stride, expert_stride, bias_stride, 0, n_tokens, is_last,
         TOKENS, N_EXPERTS, E_PADDED, K, K_PADDED, SIGMOID, NORMALIZE,
     )  # fmt: skip
@@ -105,40 +104,35 @@ def suits(n_slots: int, n_experts: int) -> bool:
     return n_slots <= MAX_SLOTS and n_experts <= MAX_EXPERTS
 
 
-def sort(expert_ids: Tensor, n_experts: int, expert_map: Tensor | None, *, follows: bool) -> RoutingTensors:
-    (n_tokens, k), n_slots = expert_ids.shape, expert_ids.numel()
-    outputs = empty_routing(n_tokens, k, n_experts, expert_ids.device)
+def plan(n_tokens: int, k: int, n_experts: int, id_scalars: tuple[int, ...], follows: bool) -> Launch:
+    """The launch that takes the outputs, the ids and the map."""
+    n_slots = n_tokens * k
     lanes = 32 if n_slots <= 32 else power_of_two(n_slots, 256)
-    launch(
-        sort_small_kernel, (1 + N_BLOCK_SIZES + cdiv(n_slots, _OWN), 1), *outputs,
-        *id_arguments(expert_ids, expert_map), n_experts, n_slots,
+    return Launch(
+        sort_small_kernel, (1 + N_BLOCK_SIZES + cdiv(n_slots, _OWN), 1), *id_scalars, n_experts, n_slots,
         *layout_arguments(layout_for_rows(n_experts, n_slots)),
         K=max(k, 1), LANES=lanes, BINS=power_of_two(n_experts, 32), OWN=_OWN,
-        **overlap(expert_ids.device, follows=follows), num_warps=4 if lanes == 32 else 8,
+        follows=follows, num_warps=4 if lanes == 32 else 8,
     )  # fmt: skip
-    return outputs
 
 
 def _fused_tokens(n_tokens: int) -> int:
     return 1 if n_tokens <= 1 else 4 if n_tokens <= 4 else 16 if n_tokens <= 16 else power_of_two(n_tokens, 64)
 
 
-def suits_fused(n_tokens: int, n_experts: int, k: int) -> bool:
-    tokens = _fused_tokens(n_tokens)
-    return tokens * power_of_two(n_experts, 32) <= MAX_FUSED_LOGITS and suits(tokens * power_of_two(k), n_experts)
+def suits_fused(choice: Choice) -> bool:
+    tokens = _fused_tokens(choice.n_tokens)
+    fits = tokens * choice.padded_experts <= MAX_FUSED_LOGITS
+    return fits and suits(tokens * power_of_two(choice.k), choice.n_experts)
 
 
-def topk_sort(logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None) -> tuple[Tensor, ...]:
-    n_tokens, n_experts = logits.shape
-    arguments, constants = prepare(logits, k, sigmoid, normalize, bias)
-    outputs = empty_routing(n_tokens, k, n_experts, logits.device)
-    tokens = _fused_tokens(n_tokens)
-    lanes = tokens * constants["K_PADDED"]
+def plan_fused(choice: Choice) -> Launch:
+    """The launch that takes the outputs, then the tensors of `choose`."""
+    tokens = _fused_tokens(choice.n_tokens)
+    lanes = tokens * power_of_two(choice.k)
     own = min(lanes, _OWN)
-    warps = min(tokens, 4 if lanes <= 128 else 8)
-    launch(
-        topk_sort_small_kernel, (2 + N_BLOCK_SIZES + lanes // own, 1), *outputs, *arguments,
-        *layout_arguments(layout_for_rows(n_experts, n_tokens * k)),
-        TOKENS=tokens, **constants, OWN=own, num_warps=warps,
+    return Launch(
+        topk_sort_small_kernel, (2 + N_BLOCK_SIZES + lanes // own, 1), *choice.scalars,
+        *layout_arguments(layout_for_rows(choice.n_experts, choice.n_tokens * choice.k)),
+        TOKENS=tokens, **choice.constants, OWN=own, num_warps=min(tokens, 4 if lanes <= 128 else 8),
     )  # fmt: skip
-    return arguments[0], arguments[1], *outputs
