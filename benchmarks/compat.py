@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.timing import compare_device_us, wall_us
+from benchmarks.timing import compare_device_us, compare_wall_us
 from tests.support.upstream import load_upstream
 
 WEIGHTS = ("bf16", "mxfp4")
@@ -64,8 +64,8 @@ def _measure(block: Any, n_tokens: int) -> dict[str, float]:
     device = compare_device_us({"upstream": [eager], "compat": [_patched()(compiled)]})
     upstream_device, compat_device = device["upstream"], device["compat"]
     with _patched():
-        compat_wall = wall_us(replayed)
-    upstream_wall = wall_us(eager)
+        compat_wall = compare_wall_us({"compat": replayed})["compat"]
+    upstream_wall = compare_wall_us({"upstream": eager})["upstream"]
     return {
         "Upstream, device": upstream_device,
         "Compiled, device": compat_device,

@@ -10,7 +10,7 @@ import safe_ragged
 from tests.support import data, oracle
 from tests.support.upstream import load_upstream
 
-from .timing import compare_device_us, wall_us
+from .timing import compare_device_us, compare_wall_us
 
 SHAPES = [(8, 2), (32, 4), (32, 4096), (128, 512), (128, 32768), (256, 65536), (384, 131072), (1024, 1048576)]
 CASES = [*SHAPES, *data.LAYERS]
@@ -48,7 +48,7 @@ def run():
     for case in CASES:
         calls = contenders(case)
         device = compare_device_us({key: [call] for key, call in calls.items()})
-        eager = {name: wall_us(calls["make", name]) for name in ("ours", "upstream")}
+        eager = compare_wall_us({name: calls["make", name] for name in ("ours", "upstream")})
         rows.append(
             {
                 "Slices, rows": f"Granite {case}" if case in data.LAYERS else f"{case[0]:,}; {case[1]:,}",

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.timing import device_us, wall_us
+from benchmarks.timing import compare_device_us, compare_wall_us
 from safe_ragged.transformers import register
 
 OURS = "safe_ragged"
@@ -156,11 +156,16 @@ def make_step(model: Any, workload: Workload, ids: Tensor, backend: str = "induc
 
 
 def _first_call(model: Any, workload: Workload, implementation: str) -> Callable[[], Tensor]:
-    """Return the step, compiled and known to give finite numbers."""
-    model.set_experts_implementation(implementation)
+    """Return the step of `implementation`, compiled and known to give finite numbers."""
     torch.manual_seed(0)
     ids = torch.randint(model.config.vocab_size, (workload.batch, workload.length), device=DEVICE)
-    step = make_step(model, workload, ids)
+    any_step = make_step(model, workload, ids)
+
+    def step() -> Tensor:
+        if model.config._experts_implementation != implementation:
+            model.set_experts_implementation(implementation)
+        return any_step()
+
     if not step().isfinite().all():
         raise FloatingPointError("the result is not finite")
     return step
@@ -176,38 +181,35 @@ def _peak_gib(model: Any, step: Callable[[], Tensor]) -> float:
     return (torch.cuda.max_memory_allocated() - others) / 2**30
 
 
-def _measure(model: Any, workload: Workload, implementation: str) -> tuple[float, float]:
-    """Return a step's milliseconds, and in training its peak GiB."""
-    try:
-        step = _first_call(model, workload, implementation)
-        milliseconds = (device_us if workload.length == 1 else wall_us)(step) / 1000
-        return milliseconds, _peak_gib(model, step) if workload.context is None else math.nan
-    finally:
-        model.zero_grad()
+def _measure(
+    model: Any, workload: Workload, steps: dict[str, Callable[[], Tensor]]
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Return each step's microseconds, and in training its peak GiB."""
+    if workload.length == 1:
+        return compare_device_us({name: [step] for name, step in steps.items()}), {}
+    times = compare_wall_us(steps, rounds=5, batch_us=200_000 if workload.context is None else 100_000)
+    return times, {name: _peak_gib(model, step) for name, step in steps.items() if workload.context is None}
 
 
 def _row(name: str, model: Any, workload: Workload) -> dict[str, str | float]:
     torch.compiler.reset()
-    results, failures = {}, []
+    steps, failures = {}, []
     for implementation in (OURS, *workload.peers):
         try:
-            results[implementation] = _measure(model, workload, implementation)
+            steps[implementation] = _first_call(model, workload, implementation)
         except Exception as error:
             traceback.print_exc()
             failures.append(f"{implementation}: {type(error).__name__}")
-    missing = math.nan, math.nan
-    ours = results.pop(OURS, missing)
-    best = min(results.values(), default=missing)
+    times, peaks = _measure(model, workload, steps)
+    model.zero_grad()
+    best = min((times[peer] for peer in workload.peers if peer in times), default=math.nan)
     return {
         "Model": name,
         "Step": workload.name,
-        "safe_ragged (ms)": ours[0],
-        "grouped_mm (ms)": results.get("grouped_mm", missing)[0],
-        "batched_mm (ms)": results.get("batched_mm", missing)[0],
-        "Speed-up": best[0] / ours[0],
-        "safe_ragged peak (GiB)": ours[1],
-        "grouped_mm peak (GiB)": results.get("grouped_mm", missing)[1],
-        "Failed": ", ".join(failures),
+        **{f"{key} (ms)": times.get(key, math.nan) / 1000 for key in (OURS, "grouped_mm", "batched_mm")},
+        "Speed-up": best / times.get(OURS, math.nan),
+        **{f"{key} peak (GiB)": peaks.get(key, math.nan) for key in (OURS, "grouped_mm")},
+        **({"Failed": ", ".join(failures)} if failures else {}),
     }
 
 

@@ -8,7 +8,7 @@ import safe_ragged
 from tests.support import data
 from tests.support.upstream import load_upstream
 
-from .timing import compare_device_us, wall_us
+from .timing import compare_device_us, compare_wall_us
 
 SHAPES = [(1, 32, 4), (64, 128, 4), (64, 128, 8), (64, 64, 6), (1024, 128, 8), (8192, 128, 8), (16384, 256, 8)]
 CASES = [*SHAPES, *data.LAYERS]
@@ -55,7 +55,7 @@ def run():
     for case in CASES:
         calls = contenders(case)
         device = compare_device_us({name: [call] for name, call in calls.items()})
-        eager = {name: wall_us(call) for name, call in calls.items() if name != "pytorch"}
+        eager = compare_wall_us({name: call for name, call in calls.items() if name != "pytorch"})
         has_upstream = "upstream" in calls
         rows.append(
             {

@@ -70,17 +70,21 @@ def device_us(call: Call) -> float:
     return compare_device_us({0: [call]})[0]
 
 
-def wall_us(call: Call, rounds: int = 7) -> float:
-    """The median time of one call from Python, over batches that each end when the device has finished."""
+def _batch_us(call: Call, n_calls: int) -> float:
+    call()  # whatever a change of contender costs is not timed
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(n_calls):
+        call()
+    torch.cuda.synchronize()
+    return 1e6 * (time.perf_counter() - start) / n_calls
 
-    def batch(n_calls: int) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(n_calls):
-            call()
-        torch.cuda.synchronize()
-        return 1e6 * (time.perf_counter() - start) / n_calls
 
-    batch(3)
-    n_calls = max(min(int(15_000 / batch(2)), 500), 1)
-    return statistics.median(batch(n_calls) for _ in range(rounds))
+def compare_wall_us(contenders: Mapping[Key, Call], rounds: int = 21, batch_us: float = 4000) -> dict[Key, float]:
+    """The median time of one call from Python, over batches that each end when the device has finished.
+
+    The contenders alternate, because a host's speed drifts by a factor of two.
+    """
+    counts = {key: max(int(batch_us / _batch_us(call, 2)), 1) for key, call in contenders.items()}
+    samples = [{key: _batch_us(call, counts[key]) for key, call in contenders.items()} for _ in range(rounds)]
+    return {key: statistics.median(sample[key] for sample in samples) for key in contenders}

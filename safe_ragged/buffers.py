@@ -62,6 +62,7 @@ class PaddedLayout:
             offset = offset + length
         self.regions: tuple[Region, ...] = tuple(regions)
         self.numel: int = offset
+        self._views = [(r.shape, (r.row_stride, 1) if len(r.shape) == 2 else (1,), r.offset) for r in regions]
 
     def empty(self, *, dtype: torch.dtype, device: torch.device | str) -> Tensor:
         """Allocate the base, `[numel]`, uninitialised."""
@@ -70,7 +71,4 @@ class PaddedLayout:
     def views(self, base: Tensor) -> list[Tensor]:
         """Return the outputs, without their padding, as views of the tensor that `empty` gave."""
         check_size("base", base, 0, self.numel, "the layout's numel")
-        return [
-            base.as_strided(shape, (row_stride, 1) if len(shape) == 2 else (1,), offset)
-            for shape, offset, row_stride, _ in self.regions
-        ]
+        return [base.as_strided(*view) for view in self._views]

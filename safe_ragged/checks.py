@@ -14,6 +14,12 @@ INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8, torc
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Dynamo in PyTorch 2.11 takes `torch.compiler.is_exporting()` for true in every trace, so it must not see it."""
+    return torch.compiler.is_exporting()
+
+
 def check_tensor(name: str, value: Any, dims: Sequence[str], dtypes: Sequence[torch.dtype]) -> None:
     """Require a dense tensor with one dimension for each name in `dims`, and one of `dtypes`."""
     if not isinstance(value, Tensor):
@@ -55,11 +61,11 @@ def check_count(name: str, value: Any, low: int, high: int) -> int:
         if not isinstance(value, (int, torch.SymInt)):
             value = int(value)
         # A guard on the upper limit would make export reject a `Dim` that has no maximum.
-        known = statically_known_true if torch.compiler.is_exporting() else guard_or_false
+        known = statically_known_true if is_exporting() else guard_or_false
         outside = known(value < low) or known(value > high)
         if not outside:
             torch._check(value >= low)
-            if not torch.compiler.is_exporting():
+            if not is_exporting():
                 torch._check(value <= high)
     if outside:
         raise ValueError(f"{name}: expected a value from {low} to {high}, got {value}")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .checks import is_exporting
 from .combine import row_weights
 from .dispatch import backend_for, can_skip_operator, needs_grad
 from .formats import Gate, Slices, layout_for_rows
@@ -146,6 +147,6 @@ def fused_experts(
     """`moe_experts` for checked arguments and a fused activation."""
     tensors = x, weights, w_up, w_down, b_up, b_down, expert_ids, expert_map
     # A program is mostly exported for inference, though its parameters ask for gradients.
-    save = needs_grad(*tensors) and not torch.compiler.is_exporting()
+    save = needs_grad(*tensors) and not is_exporting()
     run = _experts if can_skip_operator(*tensors) else torch.ops.safe_ragged.experts
     return run(*tensors, gate.kind, gate.alpha, gate.limit, save)[0]

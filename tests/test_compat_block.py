@@ -139,7 +139,7 @@ def test_block_replays_as_a_cuda_graph(weights):
 
     # A replay runs no Python, so it never reaches upstream's host code.
     with pytest.MonkeyPatch.context() as context:
-        context.setitem(compat.upstream.found.functions, "matmul", None)
+        context.setattr(compat.opaque, "_prepare", None)
         assert_same_output(compiled(pairs[0][0]), pairs[0][1])
 
 

@@ -176,12 +176,13 @@ def test_one_gradient_alone(target, wanted):
         assert len(products) == [2, 1, 2, 1, 1, 0][wanted]
 
 
-def test_the_backward_pass_keeps_only_inputs_and_the_pre_activation(device):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_backward_pass_keeps_only_inputs_and_the_pre_activation(device, compiled):
     ids = torch.randint(0, 4, (20, 2), device=device)
     inputs = [tensor.requires_grad_() for tensor in layer_inputs(device, torch.float32)]
-    saved = []
+    layer, saved = torch.compile(ours(ids), fullgraph=True, backend="aot_eager", disable=not compiled), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
-        ours(ids)(*inputs)
+        layer(*inputs)
     given = {tensor.data_ptr() for tensor in (ids, *inputs)}
     assert [tuple(tensor.shape) for tensor in saved if tensor.data_ptr() not in given] == [(40, 32)]
 

@@ -1,6 +1,5 @@
 """The whole-model benchmark does the work of the real models, here with small ones on the CPU."""
 
-import math
 import pickle
 
 import pytest
@@ -55,16 +54,17 @@ def test_a_step_is_the_models_own_forward_in_two_graphs(length, context, name):
 
 
 def test_a_failure_costs_only_its_own_cell(monkeypatch):
-    def measure(model, workload, implementation):
+    def first_call(model, workload, implementation):
         if (workload.batch, implementation) == (32, "batched_mm"):
             raise torch.OutOfMemoryError
-        return {"safe_ragged": 2.0, "grouped_mm": 6.0, "batched_mm": 4.0}[implementation], math.nan
+        return {"safe_ragged": 2.0, "grouped_mm": 6.0, "batched_mm": 4.0}[implementation]
 
     monkeypatch.setattr(models, "MODELS", {"small": models.MODELS["Granite-1B"] | SMALL})
-    monkeypatch.setattr(models, "_measure", measure)
+    monkeypatch.setattr(models, "_first_call", first_call)
+    monkeypatch.setattr(models, "_measure", lambda model, workload, steps: (steps, {}))
     rows = models.run()
     assert [row["Speed-up"] for row in rows] == [2, 3, 3, 3]
-    assert [row["Failed"] for row in rows] == ["", "batched_mm: OutOfMemoryError", "", ""]
+    assert [row.get("Failed") for row in rows] == [None, "batched_mm: OutOfMemoryError", None, None]
 
 
 def test_the_warm_up_covers_every_cell_and_can_go_to_other_processes():

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats import CACHED_PLANS
-from .launch import Launch, await_inputs, cdiv, launch, power_of_two
+from .launch import Launch, allocator, await_inputs, cdiv, launch, power_of_two
 
 # A float16 or bfloat16 value leaves these low bits of a float32 free, and the expert's id goes there.
 _ID_MASK = tl.constexpr(2**13 - 1)
@@ -153,10 +153,9 @@ def prepare(
     logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None
 ) -> tuple[Choice, tuple[Tensor, Tensor, Tensor, Tensor | None]]:
     """Return the `Choice`, and the tensors of `choose`: new weights, new ids, the logits and the bias."""
-    (n_tokens, n_experts), (token_stride, expert_stride), device = logits.shape, logits.stride(), logits.device
+    (n_tokens, n_experts), (token_stride, expert_stride), empty = logits.shape, logits.stride(), allocator(logits)
     bias_stride = 0 if bias is None else bias.stride(0)
-    weights = torch.empty(n_tokens, k, dtype=logits.dtype, device=device)
-    ids = torch.empty(n_tokens, k, dtype=torch.int32, device=device)
+    weights, ids = empty((n_tokens, k), (k, 1), logits.dtype), empty((n_tokens, k), (k, 1), torch.int32)
     choice = Choice(n_tokens, n_experts, token_stride, expert_stride, bias_stride, k, sigmoid, normalize)
     return choice, (weights, ids, logits, bias)
 

@@ -32,6 +32,13 @@ def weight_columns(n, n_out, BN: tl.constexpr, PAIRING: tl.constexpr):
 
 
 @triton.jit
+def _sigmoid(x):
+    """Within a few units in the last place, in half the instructions of `tl.sigmoid`. The tensor cores wait for it."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
 def _factors(gating, linear, alpha, limit, GATE: tl.constexpr):
     """Return the gate's activation, its derivative, and the linear factor."""
     if GATE == "geglu":
@@ -40,16 +47,16 @@ def _factors(gating, linear, alpha, limit, GATE: tl.constexpr):
     elif GATE == "geglu_tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2 u).
         square = gating * gating
-        share = tl.sigmoid(1.5957691216057308 * gating * (1 + 0.044715 * square))
+        share = _sigmoid(1.5957691216057308 * gating * (1 + 0.044715 * square))
         slope = share * (1 - share) * 1.5957691216057308 * (1 + 0.134145 * square)
     elif GATE == "swiglu":
-        share = tl.sigmoid(gating)
+        share = _sigmoid(gating)
         slope = share * (1 - share)
     else:
         # Comparisons let NaN through, as `clamp` does in PyTorch.
         gating = tl.where(gating > limit, limit, gating)
         linear = tl.where(linear > limit, limit, tl.where(linear < -limit, -limit, linear)) + 1
-        share = tl.sigmoid(alpha * gating)
+        share = _sigmoid(alpha * gating)
         slope = share * (1 - share) * alpha
     return gating * share, share + gating * slope, linear
 

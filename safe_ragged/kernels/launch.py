@@ -1,12 +1,17 @@
 """Launching: on the tensor's device, with little host time, and visibly to a compiler that is tracing."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch._C._dynamo import guards
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..formats import CACHED_PLANS
 
 
 class Hardware(NamedTuple):
@@ -39,6 +44,13 @@ def power_of_two(value: int, at_least: int = 1) -> int:
 
 def strides(tensor: Tensor | None, n_dims: int) -> tuple[int, ...]:
     return (0,) * n_dims if tensor is None else tensor.stride()
+
+
+def allocator(like: Tensor) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """`empty_strided(shape, strides, dtype)` on the device of `like`. Inductor's takes a third of the host time."""
+    if type(like) is Tensor and like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
+        return guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=like.device)
 
 
 @triton.jit
@@ -91,6 +103,7 @@ def _with_overlap(kernel: Any, device: torch.device, follows: bool, constants: d
     return constants | ({"OVERLAP": True, "launch_pdl": follows} if hardware(device).overlap else {"OVERLAP": False})
 
 
+_TRACED = torch.device("meta")  # Inductor launches the kernel itself, and never early
 _compiled: dict[tuple[Any, ...], _Compiled] = {}
 
 
@@ -105,7 +118,7 @@ def launch(
     first = arguments[0]
     output = first if isinstance(first, Tensor) else first.base
     if type(output) is not Tensor:  # fake or functional, inside a `triton_op`
-        torch.library.wrap_triton(kernel)[grid](*arguments, **constants)
+        torch.library.wrap_triton(kernel)[grid](*arguments, **_with_overlap(kernel, _TRACED, follows, constants))
         return None
     if grid[0] == 0 or grid[1] == 0:
         return None
@@ -129,20 +142,36 @@ def launch(
 
 
 class Launch:
-    """A `launch` with all but its tensors, which come first. Kept in a cache, it repeats in a third of the time."""
+    """A `launch` with all but its tensors, which come first. Kept in a cache, it repeats in a third of the time.
 
-    def __init__(self, kernel: Any, grid: tuple[int, int], *scalars: Any, **constants: Any) -> None:
+    `described` has, for each leading tensor, None or the form of the TMA descriptor that the kernel takes for it.
+    """
+
+    def __init__(
+        self, kernel: Any, grid: tuple[int, int], *scalars: Any, described: Sequence[Any] = (), **constants: Any
+    ) -> None:
         self.kernel, self.grid, self.scalars, self.constants = kernel, grid, scalars, constants
+        self.forms = [(i, vars(form) | {"base": None}) for i, form in enumerate(described) if form is not None]
         self.variants: dict[tuple[Any, ...], _Compiled | None] = {}
 
-    def __call__(self, first: Tensor, *others: Tensor | None) -> None:
+    def _describe(self, arguments: list[Any], tensors: tuple[Tensor | None, ...]) -> list[Any]:
+        for i, fields in self.forms:
+            arguments[i] = descriptor = object.__new__(TensorDescriptor)  # the form has passed the class's checks
+            descriptor.__dict__.update(fields, base=tensors[i])
+        return arguments
+
+    def _launch(self, tensors: tuple[Tensor | None, ...]) -> _Compiled | None:
+        return launch(self.kernel, self.grid, *self._describe([*tensors], tensors), *self.scalars, **self.constants)
+
+    def __call__(self, *tensors: Any) -> None:
+        first = tensors[0]
         if type(first) is not Tensor or not first.is_cuda:
-            launch(self.kernel, self.grid, first, *others, *self.scalars, **self.constants)
+            self._launch(tensors)
             return
         index = first.get_device()
         key: list[Any] = [index, torch._C._cuda_getDevice()]
         pointers: list[int | None] = []
-        for tensor in (first, *others):
+        for tensor in tensors:
             if tensor is None:
                 pointers.append(None)
                 key.append(None)
@@ -150,6 +179,26 @@ class Launch:
                 pointers.append(pointer := tensor.data_ptr())
                 key += tensor.dtype, pointer & 15
         if found := self.variants.get(variant := tuple(key)):
-            found.run(self.grid, index, *pointers, *self.scalars)
+            found.run(self.grid, index, *self._describe(pointers, tensors), *self.scalars)
         else:
-            self.variants[variant] = launch(self.kernel, self.grid, first, *others, *self.scalars, **self.constants)
+            self.variants[variant] = self._launch(tensors)
+
+
+def cache_by_layout(plan: Callable[..., Launch]) -> Callable[..., Launch]:
+    """Cache a function that reads no more of its tensors than shape, strides, dtype, alignment and device."""
+    plans: dict[tuple[Any, ...], Launch] = {}
+
+    def find(*arguments: Any) -> Launch:
+        key = tuple(
+            [
+                (a.shape, a.stride(), a.dtype, a.data_ptr() & 15, a.device) if isinstance(a, Tensor) else a
+                for a in arguments
+            ]
+        )
+        if (found := plans.get(key)) is None:
+            if len(plans) >= CACHED_PLANS:
+                plans.clear()
+            found = plans[key] = plan(*arguments)
+        return found
+
+    return find

@@ -12,8 +12,8 @@ from ..formats import cache_concrete, layout_for_rows
 from .launch import Launch, cdiv
 from .schedule import LAYOUT_NAMES, layout_arguments, share_schedule, write_metadata
 
-# (most slices, which is the chunk that a program sums at once; warps). One warp needs no barrier.
-CHUNKS = ((32, 1), (128, 1), (256, 1), (512, 2), (1024, 4))
+# How many sizes a program sums at once. It has one warp, which needs no barrier.
+CHUNKS = (32, 128, 256, 512, 1024)
 MAX_GROUPS = 384
 
 
@@ -25,7 +25,6 @@ class Shares(NamedTuple):
     arguments: tuple[int, ...]
     """The layout's, then `n_groups` and `per_group`."""
     chunk: int
-    warps: int
 
 
 def share_work(n_slices: int, n_rows: int) -> Shares:
@@ -33,30 +32,30 @@ def share_work(n_slices: int, n_rows: int) -> Shares:
     per_group = torch.sym_max(cdiv(n_slices, MAX_GROUPS), 1)
     n_groups = cdiv(n_slices, per_group)
     # Any chunk serves any count, so a symbolic count needs no guard.
-    chunk, warps = next((choice for choice in CHUNKS if statically_known_true(n_slices <= choice[0])), CHUNKS[-1])
+    chunk = next((chunk for chunk in CHUNKS if statically_known_true(n_slices <= chunk)), CHUNKS[-1])
     grid = share_schedule(n_groups, layout.regions[3].row_stride)
-    return Shares(layout.numel, grid, (*layout_arguments(layout), n_groups, per_group), chunk, warps)
+    return Shares(layout.numel, grid, (*layout_arguments(layout), n_groups, per_group), chunk)
 
 
 @triton.jit(do_not_specialize=["n_slices", "n_rows", *LAYOUT_NAMES, "n_groups"])
 def make_kernel(
     Base, Sizes, size_stride, n_slices, n_rows,
     sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride,
-    n_groups, per_group, CHUNK: tl.constexpr, WIDTH: tl.constexpr,
+    n_groups, per_group, CHUNK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    if OVERLAP:  # unlike `await_inputs`, it does not let the next kernel in, which is seldom ours
+        tl.extra.cuda.gdc_wait()
     write_metadata(
         Base, Sizes, size_stride, n_slices, n_rows,
         sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride,
-        tl.program_id(0), n_groups, per_group, tl.num_programs(0), tl.program_id(1), tl.num_programs(1), CHUNK, WIDTH,
+        tl.program_id(0), n_groups, per_group, tl.num_programs(0), tl.program_id(1), tl.num_programs(1), CHUNK, 32,
     )  # fmt: skip
 
 
 @cache_concrete
 def _plan(n_slices: int, n_rows: int, stride: int) -> tuple[int, Launch]:
-    numel, grid, arguments, chunk, warps = share_work(n_slices, n_rows)
-    return numel, Launch(
-        make_kernel, grid, stride, n_slices, n_rows, *arguments, CHUNK=chunk, WIDTH=32 * warps, num_warps=warps
-    )
+    numel, grid, arguments, chunk = share_work(n_slices, n_rows)
+    return numel, Launch(make_kernel, grid, stride, n_slices, n_rows, *arguments, CHUNK=chunk, num_warps=1)
 
 
 def make_metadata(slice_sizes: Tensor, n_total_rows: int) -> Tensor:

@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..formats import BLOCK_SIZES, Gate, Slices, n_blocks
 from . import rows
 from .gates import activate, pairing_of, weight_columns
-from .launch import await_inputs, cdiv, launch, strides
+from .launch import Launch, await_inputs, cache_by_layout, cdiv, strides
 from .operands import halves, locate, multiply, precision, ragged_descriptor, suits_tma
 from .rows import slice_span
 from .tiles import Tiles, choose_tiles, grid_size
@@ -43,6 +43,17 @@ def _store(Out, tile, start, height, n, n_end, row_stride, TMA: tl.constexpr):
         tl.store(Out + (start + rows).to(tl.int64) * row_stride + columns, tile, (rows < height) & (columns < n_end))
 
 
+@triton.jit
+def _open(tile, Sizes, Offs, Schedule, tiles_m, tiles_n, n_matrices, n_rows, exists, BM: tl.constexpr, GROUP: tl.constexpr):
+    block, column = locate(tl.where(exists, tile, 0), tiles_m, tiles_n, GROUP)
+    entry = tl.load(Schedule + block)
+    has_matrix = (entry & 0xFFFF) < n_matrices
+    expert, skipped = tl.where(has_matrix, entry & 0xFFFF, 0), ((entry >> 16) & 0xFFFF) * BM
+    size = tl.where(has_matrix, tl.minimum(tl.load(Sizes + expert) - skipped, BM), 0)
+    start, height = slice_span(tl.load(Offs + expert) + skipped, size, n_rows)
+    return expert, start, height, column
+
+
 @triton.jit(do_not_specialize=["n_matrices", "max_blocks", "n_rows", "n_sources"])
 def matmul_kernel(
     Out, Pre, X, W, Bias, Gather, Sizes, Offs, Schedule,
@@ -51,7 +62,7 @@ def matmul_kernel(
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GROUP: tl.constexpr,
     PERSISTENT: tl.constexpr, FLATTEN: tl.constexpr, GATE: tl.constexpr, PAIRING: tl.constexpr,
     EVEN_K: tl.constexpr, PRECISION: tl.constexpr,
-    X_TMA: tl.constexpr, W_TMA: tl.constexpr, OUT_TMA: tl.constexpr, K_MAJOR: tl.constexpr, OVERLAP: tl.constexpr,
+    X_TMA: tl.constexpr, W_TMA: tl.constexpr, OUT_TMA: tl.constexpr, K_MAJOR: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """`n_out` is the width of `Out`. With a gate, `w` and `Pre` have twice that, and a tile has `BN // 2` outputs."""
     await_inputs(OVERLAP)
@@ -77,13 +88,16 @@ def matmul_kernel(
         own_block, _ = locate(tl.program_id(0), tiles_m, tiles_n, GROUP)
         end = tl.where(tl.load(Schedule + own_block) == -1, 0, tl.program_id(0) + 1)
 
+    if AHEAD:
+        e2, s2, h2, c2 = _open(tl.program_id(0), Sizes, Offs, Schedule, tl.maximum(tiles_m, 1), tiles_n, n_matrices, n_rows, tl.program_id(0) < end, BM, GROUP)
+        g2 = tl.load(Gather + s2 + tl.arange(0, BM), mask=tl.arange(0, BM) < h2, other=-1)
     for tile in tl.range(tl.program_id(0), end, tl.num_programs(0), flatten=FLATTEN):
-        block, column = locate(tile, tiles_m, tiles_n, GROUP)
-        entry = tl.load(Schedule + block)
-        has_matrix = (entry & 0xFFFF) < n_matrices
-        expert, skipped = tl.where(has_matrix, entry & 0xFFFF, 0), ((entry >> 16) & 0xFFFF) * BM
-        size = tl.where(has_matrix, tl.minimum(tl.load(Sizes + expert) - skipped, BM), 0)
-        start, height = slice_span(tl.load(Offs + expert) + skipped, size, n_rows)
+        if AHEAD:
+            expert, start, height, column, gathered = e2, s2, h2, c2, g2
+            e2, s2, h2, c2 = _open(tile + tl.num_programs(0), Sizes, Offs, Schedule, tiles_m, tiles_n, n_matrices, n_rows, tile + tl.num_programs(0) < end, BM, GROUP)
+            g2 = tl.load(Gather + s2 + tl.arange(0, BM), mask=tl.arange(0, BM) < h2, other=-1)
+        else:
+            expert, start, height, column = _open(tile, Sizes, Offs, Schedule, tiles_m, tiles_n, n_matrices, n_rows, True, BM, GROUP)
         n = column * OUT_BN
         if PAIRING == "halves" and OUT_TMA and Pre is not None:
             # The copy engine would let the gate run on into the second half of `Pre`. So the last tile moves left,
@@ -93,7 +107,10 @@ def matmul_kernel(
         if not X_TMA:
             sources, is_row = start + tl.arange(0, BM), tl.arange(0, BM) < height
             if Gather is not None:
-                sources = tl.load(Gather + sources, mask=is_row, other=-1)
+                if AHEAD:
+                    sources = gathered
+                else:
+                    sources = tl.load(Gather + sources, mask=is_row, other=-1)
                 is_row = (sources >= 0) & (sources < n_sources)
             Rows = X + sources.to(tl.int64)[:, None] * x_row_stride
         if not W_TMA:
@@ -159,6 +176,41 @@ def _weight_descriptor(w: Tensor, in_halves: bool, tiles: Tiles) -> TensorDescri
     return TensorDescriptor.from_tensor(stored, [1, tiles.k, half if in_halves else tiles.n])
 
 
+@cache_by_layout
+def _plan(
+    out: Tensor,
+    pre: Tensor | None,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    gathers: bool,
+    max_blocks: int,
+    gate: Gate | None,
+    tiles: Tiles,
+    arithmetic: str,
+) -> Launch:
+    (n_rows, n_out), (n_matrices, n_in, _), half = out.shape, w.shape, tiles.n // 2
+    pairing = pairing_of(gate)
+    w_descriptor = _weight_descriptor(w, pairing == "halves", tiles)
+    x_tma = tiles.tma > 0 and not gathers and suits_tma(x)
+    out_tma = tiles.tma > 1 and suits_tma(out) and n_out >= half
+    described = (
+        ragged_descriptor(out, tiles.m, half) if out_tma else None,
+        ragged_descriptor(pre, tiles.m, half) if out_tma and pre is not None else None,
+        ragged_descriptor(x, tiles.m, tiles.k) if x_tma else None,
+        w_descriptor,
+    )
+    return Launch(
+        matmul_kernel, (grid_size(max_blocks * cdiv(n_out, half if gate else tiles.n), tiles, w), 1),
+        *x.stride(), *w.stride(), *strides(bias, 2),
+        n_matrices, max_blocks, n_rows, x.shape[0], n_in, n_out, *(gate[1:] if gate else (0.0, 0.0)),
+        BM=tiles.m, BN=tiles.n, BK=tiles.k, GROUP=tiles.group, PERSISTENT=tiles.occupancy > 0, FLATTEN=tiles.flatten,
+        GATE=gate.kind if gate else None, PAIRING=pairing, EVEN_K=n_in > 0 and n_in % tiles.k == 0,
+        PRECISION=arithmetic, X_TMA=x_tma, W_TMA=w_descriptor is not None, OUT_TMA=out_tma, K_MAJOR=w.stride(2) != 1,
+        AHEAD=gathers and tiles.group % 2 == 1, described=described, num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip
+
+
 def _run(
     out: Tensor,
     pre: Tensor | None,
@@ -170,31 +222,16 @@ def _run(
     gate: Gate | None,
     tiles: Tiles,
 ) -> None:
-    (n_rows, n_out), (n_matrices, n_in, _), half = out.shape, w.shape, tiles.n // 2
-    if n_matrices == 0:
+    n_rows = out.shape[0]
+    if w.shape[0] == 0:
         return
     if n_rows > 2**16 * tiles.m:  # an entry of the schedule has 16 bits for its block
         message = f"metadata: expected at most {2**16 * tiles.m} rows in a slice, got more"
         torch._assert_async(slices.sizes.max() <= 2**16 * tiles.m, message)
     schedule = slices.schedule[BLOCK_SIZES.index(tiles.m)].contiguous()
     max_blocks = min(n_blocks(slices.sizes.shape[0], n_rows, tiles.m), schedule.shape[0])
-    pairing = pairing_of(gate)
-    w_descriptor = _weight_descriptor(w, pairing == "halves", tiles)
-    x_tma = tiles.tma > 0 and gather is None and suits_tma(x)
-    out_tma = tiles.tma > 1 and suits_tma(out) and n_out >= half
-    launch(
-        matmul_kernel, (grid_size(max_blocks * cdiv(n_out, half if gate else tiles.n), tiles, w), 1),
-        ragged_descriptor(out, tiles.m, half) if out_tma else out,
-        ragged_descriptor(pre, tiles.m, half) if out_tma and pre is not None else pre,
-        ragged_descriptor(x, tiles.m, tiles.k) if x_tma else x,
-        w_descriptor or w, bias, gather, slices.sizes, slices.offs, schedule,
-        *x.stride(), *w.stride(), *strides(bias, 2),
-        n_matrices, max_blocks, n_rows, x.shape[0], n_in, n_out, *(gate[1:] if gate else (0.0, 0.0)),
-        BM=tiles.m, BN=tiles.n, BK=tiles.k, GROUP=tiles.group, PERSISTENT=tiles.occupancy > 0, FLATTEN=tiles.flatten,
-        GATE=gate.kind if gate else None, PAIRING=pairing, EVEN_K=n_in > 0 and n_in % tiles.k == 0,
-        PRECISION=precision(x), X_TMA=x_tma, W_TMA=w_descriptor is not None, OUT_TMA=out_tma, K_MAJOR=w.stride(2) != 1,
-        num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
+    run = _plan(out, pre, x, w, bias, gather is not None, max_blocks, gate, tiles, precision(x))
+    run(out, pre, x, w, bias, gather, slices.sizes, slices.offs, schedule)
 
 
 def matmul(

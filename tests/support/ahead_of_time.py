@@ -33,7 +33,9 @@ def compile_only(gpu):
         pretend_gpu(GPUS[gpu][0]),
         mock.patch.object(JITFunction, "run", warm_up),
         mock.patch.object(dispatch, "_forced", "triton"),
-        mock.patch.object(torch, "empty", torch.zeros),  # no kernel runs, and PyTorch still indexes with the results
+        # No kernel runs, and PyTorch still indexes with the results.
+        mock.patch.object(torch, "empty", torch.zeros),
+        mock.patch.object(torch, "empty_strided", lambda shape, strides, **options: torch.zeros(shape, **options)),
         mock.patch.object(launch, "hardware", lambda device: hardware),
         mock.patch.object(tiles, "hardware", lambda device: hardware),
     ):
