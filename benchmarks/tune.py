@@ -139,7 +139,7 @@ def main():
         sets = [random_weights(layer.n_experts, *problem[3:], problem.k_major) for _ in range(n_copies(bytes_read))]
         choices = [choice for choice in candidates(problem) if works[variant(problem, choice)]]
         calls = {choice: [functools.partial(call, kernels, w, tiles=choice) for w in sets] for choice in choices}
-        times = compare_device_us(calls, rounds=3, graph_us=400)
+        times = compare_device_us(calls, rounds=7, graph_us=600)
         best = min(times, key=times.get)
         table[tiles.describe(problem.kernel, sets[0], problem.rows * layer.n_experts)] = best
         log.append([layer.name, problem, list(times.items())])

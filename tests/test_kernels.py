@@ -57,7 +57,7 @@ def test_row_counts_cause_no_compilation():
             safe_ragged.make_ragged_tensor_metadata(torch.zeros(8, dtype=torch.int32), rows)
         assert len({kernel.hash for kernel in compiled}) == 1
         compiled.clear()
-        for n_tokens in (4096, 4097, 5000, 8191):
+        for n_tokens in (4097, 4608, 5000, 8192):
             expert_layer(n_tokens, train=False)
         assert len({kernel.hash for kernel in compiled}) == len(compiled) // 4
 

@@ -149,6 +149,8 @@ def interpret():
             # The arguments are on the CPU already, and copying them back would count as a write to every input.
             mock.patch.object(interpreter.GridExecutor, "_restore_args_dev", lambda *args: None),
             mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
+            # `store_ragged` adds a shape to a list, which only the compiler allows.
+            mock.patch.object(tl.tuple, "__radd__", lambda self, other: [*other, *self], create=True),
             *_bfloat16_patches(),
         ):
             stack.enter_context(patch)
