@@ -1,6 +1,7 @@
 """Two clocks: the device's, through a replayed CUDA graph, and the host's."""
 
 import functools
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -42,12 +43,12 @@ def _capture(calls: Sequence[Call], pool: tuple[int, int]) -> torch.cuda.CUDAGra
 
 
 def compare_device_us(
-    contenders: Mapping[Key, Sequence[Call]], rounds: int = 9, graph_us: float = 1500
+    contenders: Mapping[Key, Sequence[Call]], rounds: int = 21, graph_us: float = 1500
 ) -> dict[Key, float]:
     """The median time of one call of each contender, as its share of a replayed CUDA graph.
 
-    A contender's calls run in turn, which is how they rotate their weights out of L2. The contenders alternate, so
-    that all meet the same clocks and temperature.
+    A contender's calls run in turn, which is how they rotate their weights out of L2. The contenders alternate in a new
+    order each round, because a power-hungry kernel lowers the clock for the one after it.
     """
     torch.cuda.synchronize()
     graphs, pool = {}, torch.cuda.graph_pool_handle()
@@ -58,7 +59,8 @@ def compare_device_us(
             graph = _capture(calls, pool)
             repeats = max(min(int(graph_us / _elapsed_us(graph.replay)), _MOST_CALLS // len(calls)), 1)
             graphs[key] = graph if repeats == 1 else _capture([*calls] * repeats, pool), len(calls) * repeats
-        samples = [{key: _elapsed_us(graph.replay) / n for key, (graph, n) in graphs.items()} for _ in range(rounds)]
+        orders = (random.Random(seed).sample(list(graphs), len(graphs)) for seed in range(rounds))
+        samples = [{key: _elapsed_us(graphs[key][0].replay) / graphs[key][1] for key in order} for order in orders]
     del graphs, graph
     if torch.cuda.memory_reserved() > torch.cuda.memory_allocated() + 2**34:
         torch.cuda.empty_cache()  # the pools of finished graphs

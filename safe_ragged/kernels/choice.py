@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats import CACHED_PLANS
-from .launch import Launch, allocator, await_inputs, cdiv, launch, power_of_two
+from .launch import await_inputs, cdiv, launch, power_of_two
+from .plans import Launch, allocator
 
 # A float16 or bfloat16 value leaves these low bits of a float32 free, and the expert's id goes there.
 _ID_MASK = tl.constexpr(2**13 - 1)

@@ -1,17 +1,12 @@
 """Launching: on the tensor's device, with little host time, and visibly to a compiler that is tracing."""
 
 import functools
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch._C._dynamo import guards
-from triton.tools.tensor_descriptor import TensorDescriptor
-
-from ..formats import CACHED_PLANS
 
 
 class Hardware(NamedTuple):
@@ -46,13 +41,6 @@ def strides(tensor: Tensor | None, n_dims: int) -> tuple[int, ...]:
     return (0,) * n_dims if tensor is None else tensor.stride()
 
 
-def allocator(like: Tensor) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
-    """`empty_strided(shape, strides, dtype)` on the device of `like`. Inductor's takes a third of the host time."""
-    if type(like) is Tensor and like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
-        return guards._empty_strided_cuda  # type: ignore[attr-defined]
-    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=like.device)
-
-
 @triton.jit
 def await_inputs(OVERLAP: tl.constexpr):
     """Come first in a kernel: wait until the kernel before has finished, and let the next one be launched."""
@@ -82,7 +70,7 @@ def _compile_and_run(kernel: Any, grid: tuple[int, int], arguments: tuple[Any, .
     return _compile_and_run(kernel, grid, arguments, constants | {"num_stages": constants["num_stages"] - 1})
 
 
-class _Compiled:
+class Compiled:
     """A compiled kernel, launched as Inductor launches one."""
 
     def __init__(self, binary: Any, constexprs: list[Any]) -> None:
@@ -104,12 +92,12 @@ def _with_overlap(kernel: Any, device: torch.device, follows: bool, constants: d
 
 
 _TRACED = torch.device("meta")  # Inductor launches the kernel itself, and never early
-_compiled: dict[tuple[Any, ...], _Compiled] = {}
+_compiled: dict[tuple[Any, ...], Compiled] = {}
 
 
 def launch(
     kernel: Any, grid: tuple[int, int], *arguments: Any, follows: bool = True, **constants: Any
-) -> _Compiled | None:
+) -> Compiled | None:
     """Run `kernel`, whose first argument is a tensor that a launcher allocated.
 
     `constants` are its constexprs and Triton's options. A kernel that calls `await_inputs` gets `OVERLAP` here, and is
@@ -135,70 +123,7 @@ def launch(
     if (found := _compiled.get(key)) is None:
         constants = _with_overlap(kernel, output.device, follows, constants)
         binary = _compile_and_run(kernel, grid, arguments, constants)
-        found = _compiled[key] = _Compiled(binary, [constants[name] for name in kernel.arg_names[len(arguments) :]])
+        found = _compiled[key] = Compiled(binary, [constants[name] for name in kernel.arg_names[len(arguments) :]])
     else:
         found.run(grid, index, *arguments)
     return found
-
-
-class Launch:
-    """A `launch` with all but its tensors, which come first. Kept in a cache, it repeats in a third of the time.
-
-    `described` has, for each leading tensor, None or the form of the TMA descriptor that the kernel takes for it.
-    """
-
-    def __init__(
-        self, kernel: Any, grid: tuple[int, int], *scalars: Any, described: Sequence[Any] = (), **constants: Any
-    ) -> None:
-        self.kernel, self.grid, self.scalars, self.constants = kernel, grid, scalars, constants
-        self.forms = [(i, vars(form) | {"base": None}) for i, form in enumerate(described) if form is not None]
-        self.variants: dict[tuple[Any, ...], _Compiled | None] = {}
-
-    def _describe(self, arguments: list[Any], tensors: tuple[Tensor | None, ...]) -> list[Any]:
-        for i, fields in self.forms:
-            arguments[i] = descriptor = object.__new__(TensorDescriptor)  # the form has passed the class's checks
-            descriptor.__dict__.update(fields, base=tensors[i])
-        return arguments
-
-    def _launch(self, tensors: tuple[Tensor | None, ...]) -> _Compiled | None:
-        return launch(self.kernel, self.grid, *self._describe([*tensors], tensors), *self.scalars, **self.constants)
-
-    def __call__(self, *tensors: Any) -> None:
-        first = tensors[0]
-        if type(first) is not Tensor or not first.is_cuda:
-            self._launch(tensors)
-            return
-        index = first.get_device()
-        key: list[Any] = [index, torch._C._cuda_getDevice()]
-        pointers: list[int | None] = []
-        for tensor in tensors:
-            if tensor is None:
-                pointers.append(None)
-                key.append(None)
-            else:
-                pointers.append(pointer := tensor.data_ptr())
-                key += tensor.dtype, pointer & 15
-        if found := self.variants.get(variant := tuple(key)):
-            found.run(self.grid, index, *self._describe(pointers, tensors), *self.scalars)
-        else:
-            self.variants[variant] = self._launch(tensors)
-
-
-def cache_by_layout(plan: Callable[..., Launch]) -> Callable[..., Launch]:
-    """Cache a function that reads no more of its tensors than shape, strides, dtype, alignment and device."""
-    plans: dict[tuple[Any, ...], Launch] = {}
-
-    def find(*arguments: Any) -> Launch:
-        key = tuple(
-            [
-                (a.shape, a.stride(), a.dtype, a.data_ptr() & 15, a.device) if isinstance(a, Tensor) else a
-                for a in arguments
-            ]
-        )
-        if (found := plans.get(key)) is None:
-            if len(plans) >= CACHED_PLANS:
-                plans.clear()
-            found = plans[key] = plan(*arguments)
-        return found
-
-    return find

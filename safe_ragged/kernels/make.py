@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..formats import cache_concrete, layout_for_rows
-from .launch import Launch, cdiv
+from .launch import cdiv
+from .plans import Launch, allocator
 from .schedule import LAYOUT_NAMES, layout_arguments, share_schedule, write_metadata
 
 # How many sizes a program sums at once. It has one warp, which needs no barrier.
@@ -61,6 +62,6 @@ def _plan(n_slices: int, n_rows: int, stride: int) -> tuple[int, Launch]:
 def make_metadata(slice_sizes: Tensor, n_total_rows: int) -> Tensor:
     """Return the metadata's base for `slice_sizes`, `[n]`."""
     numel, run = _plan(slice_sizes.shape[0], n_total_rows, slice_sizes.stride(0))
-    base = torch.empty(numel, dtype=torch.int32, device=slice_sizes.device)
+    base = allocator(slice_sizes)((numel,), (1,), torch.int32)
     run(base, slice_sizes)
     return base

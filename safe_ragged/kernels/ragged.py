@@ -10,8 +10,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..formats import BLOCK_SIZES, Gate, Slices, n_blocks
 from . import rows
 from .gates import activate, pairing_of, weight_columns
-from .launch import Launch, await_inputs, cache_by_layout, cdiv, strides
+from .launch import await_inputs, cdiv, strides
 from .operands import halves, locate, multiply, precision, ragged_descriptor, suits_tma
+from .plans import Launch, cache_by_layout
 from .rows import slice_span
 from .tiles import Tiles, choose_tiles, grid_size
 
@@ -43,17 +44,6 @@ def _store(Out, tile, start, height, n, n_end, row_stride, TMA: tl.constexpr):
         tl.store(Out + (start + rows).to(tl.int64) * row_stride + columns, tile, (rows < height) & (columns < n_end))
 
 
-@triton.jit
-def _open(tile, Sizes, Offs, Schedule, tiles_m, tiles_n, n_matrices, n_rows, exists, BM: tl.constexpr, GROUP: tl.constexpr):
-    block, column = locate(tl.where(exists, tile, 0), tiles_m, tiles_n, GROUP)
-    entry = tl.load(Schedule + block)
-    has_matrix = (entry & 0xFFFF) < n_matrices
-    expert, skipped = tl.where(has_matrix, entry & 0xFFFF, 0), ((entry >> 16) & 0xFFFF) * BM
-    size = tl.where(has_matrix, tl.minimum(tl.load(Sizes + expert) - skipped, BM), 0)
-    start, height = slice_span(tl.load(Offs + expert) + skipped, size, n_rows)
-    return expert, start, height, column
-
-
 @triton.jit(do_not_specialize=["n_matrices", "max_blocks", "n_rows", "n_sources"])
 def matmul_kernel(
     Out, Pre, X, W, Bias, Gather, Sizes, Offs, Schedule,
@@ -62,7 +52,7 @@ def matmul_kernel(
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GROUP: tl.constexpr,
     PERSISTENT: tl.constexpr, FLATTEN: tl.constexpr, GATE: tl.constexpr, PAIRING: tl.constexpr,
     EVEN_K: tl.constexpr, PRECISION: tl.constexpr,
-    X_TMA: tl.constexpr, W_TMA: tl.constexpr, OUT_TMA: tl.constexpr, K_MAJOR: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
+    X_TMA: tl.constexpr, W_TMA: tl.constexpr, OUT_TMA: tl.constexpr, K_MAJOR: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """`n_out` is the width of `Out`. With a gate, `w` and `Pre` have twice that, and a tile has `BN // 2` outputs."""
     await_inputs(OVERLAP)
@@ -88,16 +78,13 @@ def matmul_kernel(
         own_block, _ = locate(tl.program_id(0), tiles_m, tiles_n, GROUP)
         end = tl.where(tl.load(Schedule + own_block) == -1, 0, tl.program_id(0) + 1)
 
-    if AHEAD:
-        e2, s2, h2, c2 = _open(tl.program_id(0), Sizes, Offs, Schedule, tl.maximum(tiles_m, 1), tiles_n, n_matrices, n_rows, tl.program_id(0) < end, BM, GROUP)
-        g2 = tl.load(Gather + s2 + tl.arange(0, BM), mask=tl.arange(0, BM) < h2, other=-1)
     for tile in tl.range(tl.program_id(0), end, tl.num_programs(0), flatten=FLATTEN):
-        if AHEAD:
-            expert, start, height, column, gathered = e2, s2, h2, c2, g2
-            e2, s2, h2, c2 = _open(tile + tl.num_programs(0), Sizes, Offs, Schedule, tiles_m, tiles_n, n_matrices, n_rows, tile + tl.num_programs(0) < end, BM, GROUP)
-            g2 = tl.load(Gather + s2 + tl.arange(0, BM), mask=tl.arange(0, BM) < h2, other=-1)
-        else:
-            expert, start, height, column = _open(tile, Sizes, Offs, Schedule, tiles_m, tiles_n, n_matrices, n_rows, True, BM, GROUP)
+        block, column = locate(tile, tiles_m, tiles_n, GROUP)
+        entry = tl.load(Schedule + block)
+        has_matrix = (entry & 0xFFFF) < n_matrices
+        expert, skipped = tl.where(has_matrix, entry & 0xFFFF, 0), ((entry >> 16) & 0xFFFF) * BM
+        size = tl.where(has_matrix, tl.minimum(tl.load(Sizes + expert) - skipped, BM), 0)
+        start, height = slice_span(tl.load(Offs + expert) + skipped, size, n_rows)
         n = column * OUT_BN
         if PAIRING == "halves" and OUT_TMA and Pre is not None:
             # The copy engine would let the gate run on into the second half of `Pre`. So the last tile moves left,
@@ -107,10 +94,7 @@ def matmul_kernel(
         if not X_TMA:
             sources, is_row = start + tl.arange(0, BM), tl.arange(0, BM) < height
             if Gather is not None:
-                if AHEAD:
-                    sources = gathered
-                else:
-                    sources = tl.load(Gather + sources, mask=is_row, other=-1)
+                sources = tl.load(Gather + sources, mask=is_row, other=-1)
                 is_row = (sources >= 0) & (sources < n_sources)
             Rows = X + sources.to(tl.int64)[:, None] * x_row_stride
         if not W_TMA:
@@ -207,7 +191,7 @@ def _plan(
         BM=tiles.m, BN=tiles.n, BK=tiles.k, GROUP=tiles.group, PERSISTENT=tiles.occupancy > 0, FLATTEN=tiles.flatten,
         GATE=gate.kind if gate else None, PAIRING=pairing, EVEN_K=n_in > 0 and n_in % tiles.k == 0,
         PRECISION=arithmetic, X_TMA=x_tma, W_TMA=w_descriptor is not None, OUT_TMA=out_tma, K_MAJOR=w.stride(2) != 1,
-        AHEAD=gathers and tiles.group % 2 == 1, described=described, num_warps=tiles.warps, num_stages=tiles.stages,
+        described=described, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
 
 

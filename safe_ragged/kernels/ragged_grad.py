@@ -8,8 +8,9 @@ from triton.tools.ragged_tma import load_ragged
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..formats import Slices
-from .launch import Launch, await_inputs, cache_by_layout, cdiv
+from .launch import await_inputs, cdiv
 from .operands import halves, locate, multiply, precision, ragged_descriptor, suits_tma
+from .plans import Launch, cache_by_layout
 from .rows import slice_span
 from .tiles import Tiles, choose_tiles, grid_size
 

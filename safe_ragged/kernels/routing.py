@@ -9,7 +9,7 @@ from torch import Tensor
 from ..formats import CACHED_PLANS, RoutingTensors, layout_for_rows
 from . import sort_bits, sort_large, sort_small
 from .choice import Choice, plan_topk, prepare
-from .launch import allocator
+from .plans import allocator
 from .slots import id_scalars
 
 

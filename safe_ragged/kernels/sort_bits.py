@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ..formats import N_BLOCK_SIZES, layout_for_rows
 from .choice import Choice, choose
-from .launch import Launch, allocator, await_inputs, cdiv, power_of_two
+from .launch import await_inputs, cdiv, power_of_two
+from .plans import Launch, allocator
 from .schedule import (
     FIRST_LOG2,
     LAYOUT_NAMES,
@@ -29,9 +30,8 @@ _WORD = tl.constexpr(32)
 # In tokens. With a byte for each word, an expert's counts in a quad make an int32, and those in a group one load.
 _QUAD = tl.constexpr(128)
 _GROUP = tl.constexpr(512)
-LOGITS_PER_WARP = 1024
-MOST_PROGRAMS = 128
-PLACE_WARPS = 4
+# Past this many logits the first launch fills the chip. An early second launch would crowd the first free processors.
+MOST_LOGITS_TO_OVERLAP = 2**18
 
 
 @triton.jit
@@ -129,7 +129,7 @@ def place_bits_kernel(
     rows = tl.load(Table + E_PADDED + experts) + places
     starts = ()
     for i in tl.static_range(N_SIZES):  # before any store, behind which a load would have to wait
-        starts += (tl.load(Table + (2 + i) * E_PADDED + experts),)
+        starts += (tl.load(Table + (2 + i) * E_PADDED + experts),)  # type: ignore[assignment]
     tl.store(Scatter + rows, slots, mask=exists)
     tl.store(Gather + rows, tokens, mask=exists)
     tl.store(RowOf + slots, rows, mask=exists)
@@ -158,18 +158,19 @@ def suits(choice: Choice) -> bool:
 def plan(choice: Choice) -> Callable[..., None]:
     """The launches, as one function of the outputs and the tensors of `choose`."""
     n_tokens, padded, k = choice.n_tokens, choice.padded_experts, choice.k
-    tokens = min(power_of_two(cdiv(n_tokens, MOST_PROGRAMS), 32), 128)
+    tokens = min(power_of_two(cdiv(n_tokens, 128), 32), _QUAD.value)  # about a program for each processor
     n_groups, n_programs = cdiv(n_tokens, _GROUP.value), cdiv(n_tokens, tokens)
     numel = (n_groups * 20 + n_programs * (2 + N_BLOCK_SIZES)) * padded
     mark = Launch(
         topk_bits_kernel, (16 * n_groups, 1), *choice.scalars, **choice.constants,
-        follows=False, num_warps=min(max(32 * padded // LOGITS_PER_WARP, 4), 16),
+        follows=False, num_warps=min(max(padded // 16, 4), 16),
     )  # fmt: skip
     place = Launch(
         place_bits_kernel, (n_programs, 1), n_tokens,
         *layout_arguments(layout_for_rows(choice.n_experts, n_tokens * k)),
         N_EXPERTS=choice.n_experts, E_PADDED=padded, K=k, K_PADDED=power_of_two(k), TOKENS=tokens,
-        STEPS=8 if tokens == 32 else 16, num_warps=min(max(padded // 32, PLACE_WARPS), 16),
+        STEPS=8 if tokens == 32 else 16, follows=n_tokens * padded <= MOST_LOGITS_TO_OVERLAP,
+        num_warps=max(padded // 32, 4),
     )  # fmt: skip
 
     def run(

@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from . import make
-from .launch import Launch, await_inputs, cdiv, power_of_two
+from .launch import await_inputs, cdiv, power_of_two
+from .plans import Launch
 from .schedule import LAYOUT_NAMES, write_metadata
 from .slots import count_experts, count_lower, load_experts
 

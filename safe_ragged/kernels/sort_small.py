@@ -9,7 +9,8 @@ import triton.language as tl
 
 from ..formats import N_BLOCK_SIZES, layout_for_rows
 from .choice import Choice, choose
-from .launch import Launch, await_inputs, cdiv, power_of_two
+from .launch import await_inputs, cdiv, power_of_two
+from .plans import Launch
 from .schedule import FIRST_LOG2, LAYOUT_NAMES, N_SIZES, layout_arguments
 from .slots import count_experts, count_lower, load_experts
 
