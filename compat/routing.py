@@ -10,12 +10,12 @@ from torch import Tensor
 
 from safe_ragged.checks import FLOATS, INTEGERS, check_count, check_devices, check_size, check_tensor
 from safe_ragged.dispatch import is_plain_eager, needs_grad
-from safe_ragged.formats import MAX_ROWS
+from safe_ragged.formats import MAX_ROWS, MAX_TOPK_EXPERTS
 from safe_ragged.routing import Routing, choose_experts, route, topk_route
 
 from . import upstream
 
-_LOGITS = (*FLOATS, torch.float8_e4m3fn, torch.float8_e5m2)
+_LOGITS = (*FLOATS, torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 _MAX_INT16 = 2**15 - 1
 # Upstream picks from tiles of 32 experts, with `tl.topk`, and its index ranges are powers of two.
 _UPSTREAM_K = (1, 2, 4, 8, 16, 32)
@@ -99,6 +99,8 @@ def _upstream_serves(logits: Tensor, k: int, y_indx: Tensor | None, n_rows: Any)
 
 def _converted(result: Any) -> SparseMatrix:
     order = result.mask_metadata
+    if result.vals.requires_grad:  # upstream's backward kernel takes the gradient for dense
+        result.vals.register_hook(lambda grad: None if grad is None else grad.contiguous())
     return SparseMatrix(
         result.indx, result.vals, BitmatrixMetadata(order.col_sum, order.col_sorted_indx, order.row_sorted_indx)
     )
@@ -138,7 +140,7 @@ def topk(
         apply_softmax: Return the softmax of the chosen logits instead of the logits themselves.
         dim: Always 1.
         y_indx: `[tokens, k]`: experts to take instead of the best.
-        n_rows: Route only the first so many tokens: an int, or one integer on the device of `x`.
+        n_rows: Route only the first so many tokens: an int, or one integer on the device of `x`. Not for a wrapper.
         all_gather: Gather the result from all ranks through `symm_mem_pool`. Only upstream can, in eager mode.
         symm_mem_pool: Upstream's `SymmetricMemoryPool`.
 
@@ -150,6 +152,8 @@ def topk(
     """
     logits, rows = upstream.data_of(x), n_rows
     if not isinstance(x, Tensor) and isinstance(logits, Tensor) and logits.dim() == 2:
+        if n_rows is not None:
+            raise ValueError("n_rows: expected None, because x is a wrapper that has its own row count")
         logits, rows = logits[: x.shape_max[0], : x.shape[1]], x.shape[0]
     _check_arguments(logits, k, dim, y_indx, rows)
     if all_gather:
@@ -161,6 +165,8 @@ def topk(
         gathering = {"all_gather": True, "symm_mem_pool": symm_mem_pool} if all_gather else {}
         return _converted(function(x, k, apply_softmax=apply_softmax, y_indx=y_indx, n_rows=n_rows, **gathering))
 
+    if y_indx is None:
+        check_count("x.shape[1], the expert count", logits.shape[1], 1, MAX_TOPK_EXPERTS)
     wide = logits if logits.dtype in FLOATS else logits.float()
     if apply_softmax and y_indx is None and rows is None:
         weights, ids, routing = topk_route(wide, k)

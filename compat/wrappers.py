@@ -164,7 +164,8 @@ def reduce(
 def swiglu(a: Tensor, alpha: float, precision_config: Any, routing_data: Any = None) -> Tensor:
     """`triton_kernels.swiglu.swiglu`. When traced, a tensor that requires a gradient is an error."""
     upstream.require("swiglu")
+    a = a.contiguous()  # the kernel does not look at strides
     arguments = {"a": a, "alpha": alpha, "precision_config": precision_config} | _given(routing_data=routing_data)
     if is_plain_eager(a):
         return upstream.found.functions["swiglu"](**arguments)
-    return opaque.call("swiglu", arguments | {"a": a.contiguous()})[0]  # the kernel does not look at strides
+    return opaque.call("swiglu", arguments)[0]

@@ -56,7 +56,6 @@ def test_one_graph_serves_all_layers_and_token_counts(launches, kernels):
                 assert launches_of(compiled[layer], x, launches) == launches_of(blocks[layer], x, launches)
 
 
-@pytest.mark.slow
 def test_inductor_launches_what_eager_launches(launches):
     block = small_block("bf16")
     compiled = torch.compile(block, fullgraph=True, dynamic=True)

@@ -133,6 +133,7 @@ CASES = {
     "reduce-swiglu": lambda: summed(postprocess_fn1=PostprocessFn(SWIGLU, (1.702, 7.0))),
     "reduce-mx_output": lambda: summed(y_has_mx=True, y_dtype=FP8),
     "swiglu-plain": lambda: {"a": randn(3, 5, 64), "alpha": 1.702, "precision_config": tk_swiglu.PrecisionConfig(7.0)},
+    "swiglu-strided": lambda: CASES["swiglu-plain"]() | {"a": randn(5, 96)[:, :64]},
     "swiglu-scales": swiglu_with_scales,
 }
 

@@ -33,9 +33,10 @@ def check_against_definition(function, logits, k, apply_softmax=True, y_indx=Non
         "col_sorted_indx": routing["scatter_indx"],
         "row_sorted_indx": [row for rows in routing["row_indx"] for row in rows],
     }
-    torch.testing.assert_close(result.vals[:n_kept], weights)
-    grad = torch.randn_like(weights)
-    (actual,), (expected,) = (torch.autograd.grad(w, logits, grad) for w in (result.vals[:n_kept], weights))
+    kept = result.vals if n_rows is None else result.vals[:n_kept]
+    torch.testing.assert_close(kept, weights)
+    grad = torch.randn_like(weights.T, memory_format=torch.contiguous_format).T
+    (actual,), (expected,) = (torch.autograd.grad(w, logits, grad) for w in (kept, weights))
     torch.testing.assert_close(actual[:n_kept], expected[:n_kept])
     return result, actual
 
@@ -117,6 +118,8 @@ def test_upstreams_wrapper_gives_the_row_count(upstream):
     wrapped = upstream.tensor.wrap_torch_tensor(logits, shape=[torch.tensor(4), 8], shape_max=[6, 8])
     result = torch.compile(compat.topk, fullgraph=True, backend="aot_eager")(wrapped, 2)
     assert order_of(result) == order_of(compat.topk(logits, 2, n_rows=4))
+    with pytest.raises(ValueError, match="n_rows: expected None"):
+        compat.topk(wrapped, 2, n_rows=2)
 
 
 def test_bit_matrix(upstream):
@@ -135,6 +138,7 @@ def test_bit_matrix(upstream):
         ({"x": torch.ones(3, 64), "k": 4, "all_gather": True, "symm_mem_pool": "pool"}, True),
         ({"x": torch.ones(3, 64), "k": 1, "y_indx": torch.ones(3, 1, dtype=torch.int32)}, True),
         ({"x": torch.ones(3, 64), "k": 1, "y_indx": torch.ones(3, 1, dtype=torch.int16)}, False),
+        ({"x": torch.ones(3, 64), "k": 4, "apply_softmax": False, "n_rows": 2}, True),
         ({"x": torch.ones(3, 64), "k": 6}, False),
         ({"x": torch.ones(3, 64), "k": 64}, False),
         ({"x": torch.ones(64, 3).T, "k": 4}, False),
@@ -142,16 +146,34 @@ def test_bit_matrix(upstream):
     ],
 )
 def test_eager_calls_go_to_upstream_where_it_can_serve(arguments, by_upstream, upstream, monkeypatch):
-    theirs = compat.topk(torch.randn(3, 64), 4)
+    theirs, calls = compat.topk(torch.randn(3, 64), 4), []
+
+    def their_topk(x, k, **options):
+        calls.append({"x": x, "k": k, **options})
+        return theirs
+
     monkeypatch.setattr(installation, "is_on_current_gpu", lambda tensor: True)
-    monkeypatch.setitem(installation.found.functions, "topk", lambda *args, **kwargs: theirs)
-    assert (compat.topk(**arguments).vals is theirs.vals) == by_upstream
+    monkeypatch.setitem(installation.found.functions, "topk", their_topk)
+    result = compat.topk(**arguments)
+    assert calls == ([{"apply_softmax": True, "y_indx": None, "n_rows": None} | arguments] if by_upstream else [])
+    if by_upstream:
+        assert (result.vals is theirs.vals, result.indx is theirs.indx) == (True, True)
+        assert order_of(result) == order_of(theirs)
+
+
+def test_upstreams_backward_pass_gets_a_dense_gradient():
+    logits, strides = torch.randn(3, 2, requires_grad=True), []
+    theirs = dataclasses.replace(compat.topk(logits, 2), vals=logits + 1)
+    theirs.vals.grad_fn.register_prehook(lambda grads: strides.append(grads[0].stride()))
+    compat.routing._converted(theirs).vals.sum().backward()
+    assert strides == [(2, 1)]
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"k": 9}, "k: expected a value from 1 to 8"),
+        ({"x": torch.zeros(1, 16385)}, "x.shape.1., the expert count: expected a value from 1 to 16384"),
         ({"dim": 0}, "dim: expected 1"),
         ({"y_indx": torch.zeros(3, 3, dtype=torch.int16)}, "y_indx: expected size 2"),
         ({"n_rows": 4}, "n_rows: expected a value from 0 to 3"),
