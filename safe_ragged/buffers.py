@@ -71,4 +71,6 @@ class PaddedLayout:
     def views(self, base: Tensor) -> list[Tensor]:
         """Return the outputs, without their padding, as views of the tensor that `empty` gave."""
         check_size("base", base, 0, self.numel, "the layout's numel")
+        if not torch.compiler.is_compiling() and (base.storage_offset() != 0 or not base.is_contiguous()):
+            raise ValueError("base: expected the tensor that `empty` gave, got a view into another")
         return [base.as_strided(*view) for view in self._views]

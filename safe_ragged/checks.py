@@ -12,12 +12,12 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_OLDER_DYNAMO = torch.__version__ < "2.13"
 
 
-@torch.compiler.assume_constant_result
 def is_exporting() -> bool:
-    """Dynamo in PyTorch 2.11 takes `torch.compiler.is_exporting()` for true in every trace, so it must not see it."""
-    return torch.compiler.is_exporting()
+    """`torch.compiler.is_exporting`, which an older Dynamo takes for true in every trace."""
+    return torch.compiler._is_exporting_flag if _OLDER_DYNAMO else torch.compiler.is_exporting()
 
 
 def check_tensor(name: str, value: Any, dims: Sequence[str], dtypes: Sequence[torch.dtype]) -> None:
@@ -58,7 +58,7 @@ def check_count(name: str, value: Any, low: int, high: int) -> int:
     elif isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
         raise TypeError(f"{name}: expected an int, got {type(value).__name__}")
     else:
-        if not isinstance(value, (int, torch.SymInt)):
+        if type(value) is not int and not isinstance(value, torch.SymInt):
             value = int(value)
         # A guard on the upper limit would make export reject a `Dim` that has no maximum.
         known = statically_known_true if is_exporting() else guard_or_false

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib
 import os
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
+from torch.autograd import forward_ad
 
 from . import reference
 
@@ -42,6 +45,24 @@ def backend_for(tensor: Tensor) -> Any:
     return _kernels if tensor.is_cuda or (_forced == "triton" and not tensor.is_meta) else reference
 
 
+def _source_digest() -> str:
+    root = Path(__file__).parent
+    sources = [*sorted(root.glob("*.py")), *sorted(root.glob("kernels/*.py")), *sorted(root.glob("reference/*.py"))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+
+
+_DIGEST = _source_digest()
+
+
+def build_for(tensor: Tensor) -> str:
+    """Name the code that serves `tensor`.
+
+    PyTorch's cache on disk knows an inlined operator only by its arguments. Without this one, a graph would keep the
+    kernels of another release or back end.
+    """
+    return f"{backend_for(tensor).NAME}-{_DIGEST}"
+
+
 def is_plain_eager(*tensors: Tensor | None) -> bool:
     """Whether the tensors hold real values, and nothing traces or intercepts the operations on them."""
     if torch.compiler.is_compiling():
@@ -55,7 +76,10 @@ def is_plain_eager(*tensors: Tensor | None) -> bool:
         or torch._C._is_tracing()
     ):
         return False
-    return all(tensor is None or (type(tensor) in _PLAIN_TYPES and not tensor.is_meta) for tensor in tensors)
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_neg()):
+            return False
+    return True
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
@@ -63,8 +87,15 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in tensors])
 
 
+def _has_tangent(tensor: Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def can_skip_operator(*tensors: Tensor | None) -> bool:
     """Whether an operator's function may be called directly, which saves tens of microseconds."""
+    # Either way a tangent would be dropped without a word.
+    if forward_ad._current_level >= 0 and any(t is not None and _has_tangent(t) for t in tensors):
+        raise NotImplementedError("safe_ragged has no forward-mode derivatives: use backward() or torch.autograd.grad")
     return is_plain_eager(*tensors) and not needs_grad(*tensors)
 
 

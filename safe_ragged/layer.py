@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -84,6 +85,14 @@ class MoE(nn.Module):
                     nn.init.uniform_(parameter, -(fan_in**-0.5), fan_in**-0.5)
         if self.choice_bias is not None:
             self.choice_bias.zero_()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MoE:
+        """Keep `choice_bias` in float32 through `.to(dtype)`: its small updates would be lost in 16 bits."""
+        before = self.choice_bias
+        super()._apply(fn, recurse)
+        if before is not None and self.choice_bias is not None and self.choice_bias.dtype != before.dtype:
+            self.choice_bias = before.to(self.choice_bias.device)
+        return self
 
     def forward(self, x: Tensor, *, return_router_logits: bool = False) -> Tensor | tuple[Tensor, Tensor]:
         """Return the output, and if asked the router's logits, `[..., n_experts]`, for a balancing loss."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import formats
 from .checks import INTEGERS, check_count, check_devices, check_size, check_tensor
-from .dispatch import backend_for, is_plain_eager, require
+from .dispatch import backend_for, build_for, is_plain_eager, require
 from .formats import BLOCK_SIZES, MAX_ROWS, MAX_SLICES, N_BLOCK_SIZES, layout_for_rows, metadata_layout
 
 _MAX_SLICE_ROWS = formats.MAX_BLOCKS_PER_SLICE * BLOCK_SIZES[0]
@@ -141,28 +141,31 @@ def metadata_from_base(base: Tensor, n_slices: int, n_total_rows: int) -> Ragged
     return _from_fields(layout_for_rows(n_slices, n_total_rows).views(base))
 
 
-# These two are `triton_op`s: a compiler sees their kernels, and AOTInductor builds them into its package.
+# These two are `triton_op`s: a compiler sees their kernels, and AOTInductor builds them into its package. `build` is
+# only a cache key.
 
 
 @torch.library.triton_op("safe_ragged::make_metadata", mutates_args=())
-def _make_op(slice_sizes: Tensor, n_total_rows: int) -> Tensor:
+def _make_op(slice_sizes: Tensor, n_total_rows: int, build: str) -> Tensor:
     if type(n_total_rows) is int:  # an exported program has no guard for the limit
         check_count("n_total_rows", n_total_rows, 0, MAX_ROWS)
     return backend_for(slice_sizes).make_metadata(slice_sizes, n_total_rows)
 
 
 @_make_op.register_fake
-def _(slice_sizes: Tensor, n_total_rows: int) -> Tensor:
+def _(slice_sizes: Tensor, n_total_rows: int, build: str) -> Tensor:
     return layout_for_rows(slice_sizes.shape[0], n_total_rows).empty(dtype=torch.int32, device=slice_sizes.device)
 
 
 @torch.library.triton_op("safe_ragged::remap_metadata", mutates_args=())
-def _remap_op(slice_sizes: Tensor, slice_offs: Tensor, block_offs: Tensor, slice_map: Tensor, width: int) -> Tensor:
+def _remap_op(
+    slice_sizes: Tensor, slice_offs: Tensor, block_offs: Tensor, slice_map: Tensor, width: int, build: str
+) -> Tensor:
     return backend_for(slice_sizes).remap_metadata(slice_sizes, slice_offs, block_offs, slice_map, width)
 
 
 @_remap_op.register_fake
-def _(slice_sizes: Tensor, slice_offs: Tensor, block_offs: Tensor, slice_map: Tensor, width: int) -> Tensor:
+def _(slice_sizes: Tensor, slice_offs: Tensor, block_offs: Tensor, slice_map: Tensor, width: int, build: str) -> Tensor:
     return metadata_layout(slice_sizes.shape[0], width).empty(dtype=torch.int32, device=slice_sizes.device)
 
 
@@ -195,7 +198,7 @@ def make_ragged_tensor_metadata(slice_sizes: Tensor, n_total_rows: int, *, check
     if is_plain_eager(slice_sizes):
         base = backend_for(slice_sizes).make_metadata(slice_sizes, n_total_rows)
     else:
-        base = torch.ops.safe_ragged.make_metadata(slice_sizes, n_total_rows)
+        base = torch.ops.safe_ragged.make_metadata(slice_sizes, n_total_rows, build_for(slice_sizes))
     return metadata_from_base(base, slice_sizes.shape[0], n_total_rows)
 
 
@@ -232,5 +235,5 @@ def remap_ragged_tensor_metadata(
     if is_plain_eager(*tensors):
         base = backend_for(slice_map).remap_metadata(*tensors, width)
     else:
-        base = torch.ops.safe_ragged.remap_metadata(*tensors, width)
+        base = torch.ops.safe_ragged.remap_metadata(*tensors, width, build_for(slice_map))
     return _from_fields(metadata_layout(n_slices, width).views(base))

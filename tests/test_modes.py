@@ -4,13 +4,15 @@ import io
 
 import pytest
 import torch
+import torch._inductor.config
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import safe_ragged
-from safe_ragged import make_ragged_tensor_metadata, remap_ragged_tensor_metadata
+from safe_ragged import dispatch, make_ragged_tensor_metadata, reference, remap_ragged_tensor_metadata
 from tests.support import oracle
 
 B = [3, 0, 17, 5]
@@ -53,6 +55,10 @@ class Experts(torch.nn.Module):
 programs = pytest.mark.parametrize("program", [Metadata(), Routing(), Experts()], ids=lambda p: type(p).__name__)
 
 
+# When PyTorch finds a graph in its cache, it evaluates the guards with Python's `max`, and that adds a guard.
+uncached = torch._inductor.config.patch(fx_graph_cache=False)
+
+
 def assert_same(got, expected):
     torch.testing.assert_close(tree_leaves(got), tree_leaves(expected), rtol=0, atol=0)
 
@@ -64,6 +70,7 @@ def counted(target, function, **options):
 
 @pytest.mark.sanitize
 @programs
+@uncached
 def test_one_graph_for_all_row_counts(target, program):
     compiled = target.compile(program, dynamic=True)
     compiled(*program.inputs(3, target.device))  # unlike any other size, or they would share a symbol
@@ -96,6 +103,7 @@ def test_compiled_make_is_one_launch_that_leaves_its_input_alone(target):
 
 
 @pytest.mark.parametrize("n_slices", [1, 4])
+@uncached
 def test_row_count_as_a_dynamic_int(target, n_slices):
     compiled, counter = counted(target, make_ragged_tensor_metadata, dynamic=True)
     for rows in ROW_COUNTS:
@@ -244,6 +252,31 @@ def test_captured_graph_follows_its_inputs(program, n):
         assert_same(result, program(*static))
 
 
+def test_a_cached_graph_does_not_outlive_the_code_that_it_inlined(monkeypatch):
+    make, sizes, original = torch.compile(make_ragged_tensor_metadata), torch.tensor(B), reference.make_metadata
+    assert make(sizes, 25).slice_sizes.tolist() == B
+    torch.compiler.reset()
+    monkeypatch.setattr(reference, "make_metadata", lambda *arguments: original(*arguments) + 1)
+    monkeypatch.setattr(dispatch, "_DIGEST", "another release")
+    assert make(sizes, 25).slice_sizes.tolist() == [size + 1 for size in B]
+
+
+def test_forward_mode_derivatives_are_refused(target):
+    x, *others = Experts.inputs(3, target.device)
+    expected = Experts()(x, *others)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda x: Experts()(x, *others), (x,), (x,))
+    with forward_ad.dual_level():
+        assert_same(Experts()(x, *others), expected)  # no tangent, no refusal
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            safe_ragged.topk_route(forward_ad.make_dual(x, x), 2)
+
+
+def test_a_lazily_negated_tensor(target):
+    logits = torch.randn(3, 4, dtype=torch.cfloat, device=target.device).conj().imag
+    assert_same(safe_ragged.topk_route(logits, 2), safe_ragged.topk_route(logits.resolve_neg(), 2))
+
+
 def operator_samples(device):
     def floats(*shape):
         return torch.randn(shape, device=device, requires_grad=True)
@@ -255,8 +288,8 @@ def operator_samples(device):
     w = floats(3, 6, 5).detach().mT.requires_grad_()
     layer = floats(3, 5), floats(3, 2), w, floats(3, 3, 5), floats(3, 6), floats(3, 5), ids, None
     return {
-        "make_metadata": (sizes, 25),
-        "remap_metadata": (sizes, offs, block_offs, torch.tensor([1, -1, 0], device=device), schedule.shape[1]),
+        "make_metadata": (sizes, 25, ""),
+        "remap_metadata": (sizes, offs, block_offs, torch.tensor([1, -1, 0], device=device), schedule.shape[1], ""),
         "route": (ids, 3, None),
         "topk": (floats(3, 5), 2, "sigmoid", True, torch.randn(5, device=device)),
         "topk_route": (floats(3, 5), 2, "softmax", False, None),

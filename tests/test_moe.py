@@ -316,3 +316,11 @@ def test_errors_name_the_argument():
         MoE(8, 4, 4, 2)(x)
     with pytest.raises(ValueError, match="gated"):
         MoE(8, 4, 4, 2, gated=False)
+
+
+def test_the_choice_bias_stays_in_float32(device):
+    layer = MoE(8, 4, 2, 1, choice_bias=True)
+    layer.choice_bias += torch.tensor([5, 5.004])
+    layer.to(device, torch.bfloat16)
+    torch.testing.assert_close(layer.choice_bias, torch.tensor([5, 5.004], device=device), rtol=0, atol=0)
+    assert layer.w_up.dtype == torch.bfloat16

@@ -78,3 +78,6 @@ def test_errors_name_the_argument():
             PaddedLayout(shapes, **{"multiple": 4, **options})
     with pytest.raises(ValueError, match="base: expected size 8"):
         PaddedLayout([(5,)], multiple=4).views(torch.empty(5))
+    for view in (torch.empty(16)[8:], torch.empty(16)[::2]):
+        with pytest.raises(ValueError, match=r"base: .* a view into another"):
+            PaddedLayout([(5,)], multiple=4).views(view)

@@ -23,9 +23,7 @@ def load_experts(Ids, Map, token_stride, rank_stride, map_stride, map_length, sl
 
 @triton.jit
 def count_experts(experts, BINS: tl.constexpr):
-    """`[BINS]`: how often each id below `BINS` occurs in `experts`."""
-    # The compiler does not look through this, and so cannot repeat the arithmetic behind `experts` in every warp.
-    experts = tl.reshape(experts, [experts.numel], can_reorder=True)
+    """`[BINS]`: how often each id below `BINS` occurs in the vector `experts`."""
     if experts.numel < 128:
         counts = tl.sum((experts[:, None] == tl.arange(0, BINS)[None, :]).to(tl.int32), 0)
     else:
