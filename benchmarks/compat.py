@@ -61,6 +61,8 @@ def warm_up_jobs() -> list[Callable[[], None]]:
 
 def _measure(block: Any, n_tokens: int) -> dict[str, float]:
     eager, compiled, replayed = _calls(block, n_tokens)
+    expected = eager().float()
+    assert (_patched()(compiled)() - expected).norm() < 0.01 * expected.norm()
     device = compare_device_us({"upstream": [eager], "compat": [_patched()(compiled)]})
     upstream_device, compat_device = device["upstream"], device["compat"]
     with _patched():

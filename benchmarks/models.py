@@ -1,8 +1,8 @@
 """Whole transformers models with our experts and with the built-in ones, in bfloat16 with random weights.
 
 Every side runs the same code. To keep compilation short, one decoder layer is compiled and all layers share it; the
-final norm, the head and the loss are a second graph, and the embeddings stay eager. A decode step is timed as one CUDA
-graph, and the others by the wall clock. A training step is the forward and backward pass, without an optimizer.
+final norm, the head and the loss are a second graph, and the embeddings stay eager. A step is timed as one CUDA graph,
+and a large one also by the wall clock. A training step is the forward and backward pass, without an optimizer.
 """
 
 from __future__ import annotations
@@ -183,12 +183,15 @@ def _peak_gib(model: Any, step: Callable[[], Tensor]) -> float:
 
 def _measure(
     model: Any, workload: Workload, steps: dict[str, Callable[[], Tensor]]
-) -> tuple[dict[str, float], dict[str, float]]:
-    """Return each step's microseconds, and in training its peak GiB."""
-    if workload.length == 1:
-        return compare_device_us({name: [step] for name, step in steps.items()}), {}
-    times = compare_wall_us(steps, rounds=5, batch_us=200_000 if workload.context is None else 100_000)
-    return times, {name: _peak_gib(model, step) for name, step in steps.items() if workload.context is None}
+) -> tuple[dict[str, float], dict[str, float], dict[str, float]]:
+    """Return each step's microseconds on the device and by the wall clock, and its peak GiB, where they apply."""
+    wall = compare_wall_us(steps, rounds=5, batch_us=100_000) if workload.length > 1 else {}
+    peaks = {name: _peak_gib(model, step) for name, step in steps.items() if workload.context is None}
+    return compare_device_us({name: [step] for name, step in steps.items()}, rounds=5 if wall else 21), wall, peaks
+
+
+def _speed_up(times: dict[str, float]) -> float:
+    return min((time for key, time in times.items() if key != OURS), default=math.nan) / times.get(OURS, math.nan)
 
 
 def _row(name: str, model: Any, workload: Workload) -> dict[str, str | float]:
@@ -200,14 +203,14 @@ def _row(name: str, model: Any, workload: Workload) -> dict[str, str | float]:
         except Exception as error:
             traceback.print_exc()
             failures.append(f"{implementation}: {type(error).__name__}")
-    times, peaks = _measure(model, workload, steps)
+    times, wall, peaks = _measure(model, workload, steps)
     model.zero_grad()
-    best = min((times[peer] for peer in workload.peers if peer in times), default=math.nan)
     return {
         "Model": name,
         "Step": workload.name,
         **{f"{key} (ms)": times.get(key, math.nan) / 1000 for key in (OURS, "grouped_mm", "batched_mm")},
-        "Speed-up": best / times.get(OURS, math.nan),
+        "Speed-up": _speed_up(times),
+        "Wall speed-up": _speed_up(wall),
         **{f"{key} peak (GiB)": peaks.get(key, math.nan) for key in (OURS, "grouped_mm")},
         **({"Failed": ", ".join(failures)} if failures else {}),
     }

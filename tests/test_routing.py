@@ -150,6 +150,19 @@ def test_a_large_batch_with_ties_and_rows_that_are_not_finite(target, biased):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("n_tokens", [1, 3, 13, 33, 100, 700, 5000, 9000])
+@pytest.mark.parametrize(
+    ("n_experts", "k"), [(8, 1), (8, 2), (16, 2), (32, 4), (32, 8), (60, 4), (64, 6), (128, 1), (128, 8), (384, 8)]
+)
+def test_the_routers_of_real_models(n_experts, k, n_tokens):
+    """Each size and dtype gets its own register layouts, which the interpreter knows nothing of."""
+    for dtype in (torch.bfloat16, torch.float32):
+        logits = torch.randn(n_tokens, n_experts, device="cuda").to(dtype)
+        check_topk(logits, k)
+        check_route(logits.topk(k).indices.to(torch.int32 if dtype == torch.float32 else torch.int64), n_experts)
+
+
+@pytest.mark.gpu
 def test_a_cached_launch_follows_the_dtype_and_the_alignment():
     for dtype in (torch.bfloat16, torch.float16, torch.float32) * 2:
         values = torch.randn(300 * 32 + 1, device="cuda").to(dtype)

@@ -61,7 +61,7 @@ def test_a_failure_costs_only_its_own_cell(monkeypatch):
 
     monkeypatch.setattr(models, "MODELS", {"small": models.MODELS["Granite-1B"] | SMALL})
     monkeypatch.setattr(models, "_first_call", first_call)
-    monkeypatch.setattr(models, "_measure", lambda model, workload, steps: (steps, {}))
+    monkeypatch.setattr(models, "_measure", lambda model, workload, steps: (steps, {}, {}))
     rows = models.run()
     assert [row["Speed-up"] for row in rows] == [2, 3, 3, 3]
     assert [row.get("Failed") for row in rows] == [None, "batched_mm: OutOfMemoryError", None, None]

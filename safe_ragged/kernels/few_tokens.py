@@ -24,12 +24,12 @@ def slot_matmul_kernel(
     GATE: tl.constexpr, PAIRING: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """With a gate, `X` has a row for each token. Without, it has one for each slot, and `RowOf` is written."""
-    await_inputs(OVERLAP)
+    if GATE is not None:
+        await_inputs(OVERLAP)
     HALF: tl.constexpr = BN // 2
     column, slot = tl.program_id(0), tl.program_id(1)
     expert = load_experts(Ids, Map, token_stride, rank_stride, map_stride, map_length, slot, slot >= 0, n_experts, K)
     if GATE is None:
-        tl.store(RowOf + slot, tl.where(expert >= 0, slot, -1), mask=column == 0)
         source, n = slot, column * BN
     else:
         source, n = slot // K, column * HALF
@@ -37,12 +37,22 @@ def slot_matmul_kernel(
 
     Row = X + source.to(tl.int64) * x_row_stride
     Columns = W + expert.to(tl.int64) * w_expert_stride + columns[None, :] * w_n_stride
+    n_summed = tl.where(expert >= 0, n_in, 0)
+    if GATE is None:
+        # The projection up has waited for the ids and the weights, so the first tile is read while that still runs.
+        first = tl.arange(0, BK)[:, None]
+        early = tl.load(Columns + first.to(tl.int64) * w_k_stride, (first < n_summed) & is_column[None, :], other=0)
+        await_inputs(OVERLAP)
+        tl.store(RowOf + slot, tl.where(expert >= 0, slot, -1), mask=column == 0)
+        first_x = tl.load(Row + first.to(tl.int64) * x_k_stride, mask=first < n_summed, other=0)
     products = tl.zeros([BK, BN], tl.float32)
-    for k in tl.range(0, tl.where(expert >= 0, n_in, 0), BK, num_stages=STAGES):
+    for k in tl.range(BK if GATE is None else 0, n_summed, BK, num_stages=STAGES):
         ks = k + tl.arange(0, BK)[:, None]
         w = tl.load(Columns + ks.to(tl.int64) * w_k_stride, mask=(ks < n_in) & is_column[None, :], other=0)
         x = tl.load(Row + ks.to(tl.int64) * x_k_stride, mask=ks < n_in, other=0)
         products += x.to(tl.float32) * w.to(tl.float32)
+    if GATE is None:
+        products += first_x.to(tl.float32) * early.to(tl.float32)
     total = tl.sum(products, 0)
     if Bias is not None:
         at = expert.to(tl.int64) * bias_expert_stride + columns * bias_n_stride
@@ -68,7 +78,10 @@ def slot_matmul(
     *,
     tiles: Tiles | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return a row for each slot, and after the projection down (no gate) also `row_indx`."""
+    """Return a row for each slot, and after the projection down (no gate) also `row_indx`.
+
+    The projection down must come straight after the one up.
+    """
     n_slots, n_out = expert_ids.numel(), w.shape[2] // 2 if gate else w.shape[2]
     tiles = tiles or choose_tiles("gated_decode" if gate else "decode", w, 1)
     out = torch.empty((n_slots, n_out), dtype=x.dtype, device=x.device)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..formats import cache_concrete, layout_for_rows
-from .launch import cdiv
+from .launch import cdiv, hardware
 from .plans import Launch, allocator
 from .schedule import LAYOUT_NAMES, layout_arguments, share_schedule, write_metadata
 
@@ -54,14 +54,17 @@ def make_kernel(
 
 
 @cache_concrete
-def _plan(n_slices: int, n_rows: int, stride: int) -> tuple[int, Launch]:
-    numel, grid, arguments, chunk = share_work(n_slices, n_rows)
+def _plan(n_slices: int, n_rows: int, stride: int, processors: int) -> tuple[int, Launch]:
+    numel, (length, n_parts), arguments, chunk = share_work(n_slices, n_rows)
+    # For one token, upstream's matmul is a third slower after a launch that reached only some of the processors.
+    grid = torch.sym_max(length, cdiv(processors, n_parts)), n_parts
     return numel, Launch(make_kernel, grid, stride, n_slices, n_rows, *arguments, CHUNK=chunk, num_warps=1)
 
 
 def make_metadata(slice_sizes: Tensor, n_total_rows: int) -> Tensor:
     """Return the metadata's base for `slice_sizes`, `[n]`."""
-    numel, run = _plan(slice_sizes.shape[0], n_total_rows, slice_sizes.stride(0))
+    processors = hardware(slice_sizes.device).processors
+    numel, run = _plan(slice_sizes.shape[0], n_total_rows, slice_sizes.stride(0), processors)
     base = allocator(slice_sizes)((numel,), (1,), torch.int32)
     run(base, slice_sizes)
     return base

@@ -23,7 +23,10 @@ def load_experts(Ids, Map, token_stride, rank_stride, map_stride, map_length, sl
 
 @triton.jit
 def count_experts(experts, BINS: tl.constexpr):
-    """`[BINS]`: how often each id below `BINS` occurs in the vector `experts`."""
+    """`[BINS]`: how often each id below `BINS` occurs in `experts`, a vector that was loaded as one.
+
+    Never pass a reshaped tile. A thread can then hold an element twice, and `tl.histogram` counts it twice.
+    """
     if experts.numel < 128:
         counts = tl.sum((experts[:, None] == tl.arange(0, BINS)[None, :]).to(tl.int32), 0)
     else:

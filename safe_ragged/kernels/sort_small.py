@@ -23,16 +23,22 @@ _OWN = 32
 
 @triton.jit
 def _sort(
-    Base, Scatter, Gather, RowOf, experts, n_experts, n_slots,
+    Base, Scatter, Gather, RowOf, experts, taken, n_experts, n_slots,
     sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride,
     K: tl.constexpr, LANES_PER_TOKEN: tl.constexpr, BINS: tl.constexpr, OWN: tl.constexpr,
 ):  # fmt: skip
-    """`experts` has `LANES_PER_TOKEN` lanes for each token, of which the first `K` are its slots."""
+    """`experts` has `LANES_PER_TOKEN` lanes for each token, of which the first `K` are its slots.
+
+    `taken` is the second result of `choose`, or None if `experts` was loaded.
+    """
     LANES: tl.constexpr = experts.numel
     role = tl.program_id(0)
     if role <= N_SIZES:
         bins = tl.arange(0, BINS)
-        sizes = count_experts(experts, BINS)
+        if taken is None:
+            sizes = count_experts(experts, BINS)
+        else:
+            sizes = tl.sum(taken.to(tl.int32), 0)
         counts = -((-sizes) >> tl.where(role == 0, 0, role - 1 + FIRST_LOG2))
         starts, total = tl.cumsum(counts, 0) - counts, tl.sum(counts, 0)
         Offs = Base + tl.where(role == 0, offs_at, block_offs_at + (role - 1) * offs_stride)
@@ -76,7 +82,7 @@ def sort_small_kernel(
         Ids, Map, token_stride, rank_stride, map_stride, map_length, slots, slots < n_slots, n_experts, K
     )
     _sort(
-        Base, Scatter, Gather, RowOf, experts, n_experts, n_slots,
+        Base, Scatter, Gather, RowOf, experts, None, n_experts, n_slots,
         sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride, K, K, BINS, OWN,
     )  # fmt: skip
 
@@ -89,13 +95,13 @@ def topk_sort_small_kernel(
     SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, OWN: tl.constexpr,
 ):  # fmt: skip
     is_last = tl.program_id(0) == tl.num_programs(0) - 1  # one more program, which writes the weights and ids
-    experts, _ = choose(
+    experts, taken = choose(
         Weights, Ids, Logits, Bias, token_stride, expert_stride, bias_stride, 0, n_tokens, is_last,
         TOKENS, N_EXPERTS, E_PADDED, K, K_PADDED, SIGMOID, NORMALIZE,
     )  # fmt: skip
     if not is_last:
         _sort(
-            Base, Scatter, Gather, RowOf, tl.reshape(experts, [TOKENS * K_PADDED]), N_EXPERTS, n_tokens * K,
+            Base, Scatter, Gather, RowOf, tl.reshape(experts, [TOKENS * K_PADDED]), taken, N_EXPERTS, n_tokens * K,
             sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride,
             K, K_PADDED, E_PADDED, OWN,
         )  # fmt: skip

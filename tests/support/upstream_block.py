@@ -23,6 +23,9 @@ def random_mxfp4(n_experts, n_in, n_out, device, swizzled=True):
     if swizzled:
         values = tk_tensor.convert_layout(values, layout.make_default_matmul_mxfp4_w_layout(mx_axis=-2))
         scales = tk_tensor.convert_layout(scales, layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=-2))
+        # On Hopper, upstream's kernel reads 64 bytes past them unless `n_in` is a multiple of 128, in eager mode too.
+        storage = scales.storage.data.untyped_storage()
+        storage.resize_(storage.nbytes() + 64)
     return values, scales
 
 
