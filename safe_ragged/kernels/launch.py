@@ -43,7 +43,7 @@ def strides(tensor: Tensor | None, n_dims: int) -> tuple[int, ...]:
 
 @triton.jit
 def await_inputs(OVERLAP: tl.constexpr):
-    """Come before a kernel's accesses: wait until the kernel before has finished, and let the next one be launched."""
+    """Come first in a kernel: wait until the kernel before has finished, and let the next one be launched."""
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
