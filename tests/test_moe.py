@@ -20,8 +20,10 @@ def geglu(pre, approximate="none"):
 
 
 def clamped(pre):
-    gate = pre[:, ::2].clamp(max=1.5)
-    return gate * torch.sigmoid(1.702 * gate) * (pre[:, 1::2].clamp(-1.5, 1.5) + 1)
+    """Without `clamp`, whose gradient exactly at a limit is 1 in PyTorch 2.13 and 0 in 2.16. Ours is 1."""
+    gate, rest = pre[:, ::2], pre[:, 1::2]
+    gate, rest = gate.where(gate <= 1.5, 1.5), rest.where(rest.abs() <= 1.5, 1.5 * rest.sign())
+    return gate * torch.sigmoid(1.702 * gate) * (rest + 1)
 
 
 # What is passed, and the same in plain PyTorch.
