@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks.timing import compare_device_us, compare_wall_us
+from tests.support.accuracy import assert_agree
 from tests.support.upstream import load_upstream
 
 WEIGHTS = ("bf16", "mxfp4")
@@ -61,8 +62,8 @@ def warm_up_jobs() -> list[Callable[[], None]]:
 
 def _measure(block: Any, n_tokens: int) -> dict[str, float]:
     eager, compiled, replayed = _calls(block, n_tokens)
-    expected = eager().float()
-    assert (_patched()(compiled)() - expected).norm() < 0.01 * expected.norm()
+    expected = eager()
+    assert_agree(_patched()(compiled)(), expected)
     device = compare_device_us({"upstream": [eager], "compat": [_patched()(compiled)]})
     upstream_device, compat_device = device["upstream"], device["compat"]
     with _patched():

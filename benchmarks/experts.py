@@ -6,6 +6,7 @@ import sys
 
 from safe_ragged import ClampedSwiGLU, moe_experts
 from tests.support import data
+from tests.support.accuracy import assert_agree
 
 from . import peers
 from .layers import LAYERS, n_copies, randn, random_weights
@@ -27,10 +28,6 @@ def _runs(key, call):
         print(f"left out {key}: {type(error).__name__}: {str(error)[-200:]}", file=sys.stderr)
         return False
     return True
-
-
-def assert_agree(ours, theirs, within=0.01):
-    assert (ours.float() - theirs.float()).norm() < within * theirs.float().norm()
 
 
 def contenders(layer, ids, copies):

@@ -5,9 +5,10 @@ import functools
 import torch
 
 from safe_ragged import moe_experts
+from tests.support.accuracy import assert_agree
 
 from . import peers
-from .experts import assert_agree, ids_for
+from .experts import ids_for
 from .layers import LAYERS, randn, random_weights
 from .timing import compare_device_us
 

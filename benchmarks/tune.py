@@ -15,6 +15,7 @@ from safe_ragged import kernels, reference, route
 from safe_ragged.formats import Gate, Slices
 from safe_ragged.kernels import few_tokens, launch, tiles
 from safe_ragged.kernels.tiles import Problem, Tiles
+from tests.support.accuracy import assert_agree
 
 from .layers import LAYERS, n_copies, randn, random_weights
 from .parallel import run_in_processes
@@ -118,8 +119,7 @@ def check(layer, problem, choice):
     layer = layer._replace(n_experts=8)
     call, _ = prepare(layer, problem)
     w = random_weights(layer.n_experts, problem.n_in, problem.n_out, problem.k_major)
-    got, expected = call(kernels, w, tiles=choice).float(), call(reference, w).float()
-    assert (got - expected).norm() < 0.01 * expected.norm(), "wrong result"
+    assert_agree(call(kernels, w, tiles=choice), call(reference, w))
 
 
 def main():

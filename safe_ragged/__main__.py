@@ -17,7 +17,7 @@ import torch
 
 from . import __version__, compat
 from .dispatch import backend_for
-from .formats import BLOCK_SIZES, MAX_BLOCKS_PER_SLICE, MAX_ROWS, MAX_SLICES
+from .formats import BLOCK_SIZES, MAX_ROWS, MAX_SLICE_ROWS, MAX_SLICES
 from .metadata import RaggedTensorMetadata, make_ragged_tensor_metadata
 
 _REAL_SOURCE = "layer 2 of ibm-granite/granite-3.1-1b-a400m-instruct (Apache-2.0) on 8,192 tokens, 8 experts each"
@@ -25,7 +25,6 @@ _REAL_SIZES = (
     *(1554, 5203, 968, 297, 1931, 4143, 324, 665, 1498, 118, 51, 286, 230, 108, 366, 1403),
     *(434, 1260, 4776, 1026, 995, 190, 2992, 2027, 8191, 2821, 8192, 1587, 6129, 408, 4019, 1344),
 )
-_MAX_SIZE = MAX_BLOCKS_PER_SLICE * BLOCK_SIZES[0]
 _SHOWN_SLICES = 40
 _SHOWN_BLOCKS = 8
 
@@ -90,8 +89,8 @@ def _parse_sizes(arguments: Sequence[str] | None) -> list[int]:
         help=f"the rows in each slice; by default, those of {_REAL_SOURCE}",
     )
     sizes: list[int] = parser.parse_args(arguments).sizes
-    if bad := [size for size in sizes if not 0 <= size <= _MAX_SIZE]:
-        parser.error(f"SIZE: expected a value from 0 to {_MAX_SIZE}, got {bad[0]}")
+    if bad := [size for size in sizes if not 0 <= size <= MAX_SLICE_ROWS]:
+        parser.error(f"SIZE: expected a value from 0 to {MAX_SLICE_ROWS}, got {bad[0]}")
     if len(sizes) > MAX_SLICES or sum(sizes) > MAX_ROWS:
         parser.error(f"expected at most {MAX_SLICES} slices and {MAX_ROWS} rows, got {len(sizes)} and {sum(sizes)}")
     return sizes

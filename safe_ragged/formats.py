@@ -17,7 +17,7 @@ BLOCK_SIZES = tuple(1 << (FIRST_BLOCK_LOG2 + i) for i in range(N_BLOCK_SIZES))
 
 # A schedule entry is `(block index << 16) + slice` in an int32, and -1 ends the schedule.
 MAX_SLICES = 2**16 - 1
-MAX_BLOCKS_PER_SLICE = 2**15
+MAX_SLICE_ROWS = 2**15 * BLOCK_SIZES[0]
 MAX_ROWS = 2**31 - 1
 # Top-k keeps a token's logits in registers.
 MAX_TOPK_EXPERTS = 2**14

@@ -13,7 +13,6 @@ from .checks import INTEGERS, check_count, check_devices, check_size, check_tens
 from .dispatch import backend_for, build_for, is_plain_eager, require
 from .formats import BLOCK_SIZES, MAX_ROWS, MAX_SLICES, N_BLOCK_SIZES, layout_for_rows, metadata_layout
 
-_MAX_SLICE_ROWS = formats.MAX_BLOCKS_PER_SLICE * BLOCK_SIZES[0]
 _INT32 = (torch.int32,)
 
 
@@ -191,7 +190,7 @@ def make_ragged_tensor_metadata(slice_sizes: Tensor, n_total_rows: int, *, check
         sizes = slice_sizes.long()
         require((sizes >= 0).all(), "slice_sizes: expected no negative size, got one")
         require(
-            (sizes <= _MAX_SLICE_ROWS).all(),
+            (sizes <= formats.MAX_SLICE_ROWS).all(),
             "slice_sizes: expected at most 524288 rows (32768 blocks of 16) in a slice, got more",
         )
         require(sizes.sum() <= n_total_rows, "slice_sizes: expected a sum of at most n_total_rows, got more")

@@ -1,4 +1,4 @@
-"""The measure of accuracy: no more than twice PyTorch's own error against float64."""
+"""Measures of accuracy: no more than twice PyTorch's own error against float64, and agreement with a peer."""
 
 import torch
 
@@ -25,3 +25,8 @@ def assert_as_accurate_as_pytorch(ours, plain, inputs):
         assert (got.shape, got.dtype) == (peer[position].shape, peer[position].dtype)
         mine, theirs = error(got, exact[position]), error(peer[position], exact[position])
         assert mine <= 2 * theirs, f"result {position} (0 is the output) has error {mine}, and PyTorch's has {theirs}"
+
+
+def assert_agree(ours, theirs, within=0.01):
+    """For the benchmarks: what is timed side by side computes the same thing."""
+    assert (ours.float() - theirs.float()).norm() < within * theirs.float().norm(), "wrong result"
