@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import importlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -43,6 +45,17 @@ def backend_for(tensor: Tensor) -> Any:
     if _kernels is None or _forced == "torch" or tensor.dtype == torch.float64:
         return reference
     return _kernels if tensor.is_cuda or (_forced == "triton" and not tensor.is_meta) else reference
+
+
+def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let the kernels repeat an operator's function from a record of its launches."""
+
+    @functools.wraps(function)
+    def wrapper(*arguments: Any) -> Any:
+        backend = backend_for(arguments[0])
+        return function(*arguments) if backend is reference else backend.replay(function, arguments)
+
+    return wrapper
 
 
 def _source_digest() -> str:

@@ -71,16 +71,22 @@ def layout_for_rows(n_slices: int, n_total_rows: int) -> PaddedLayout:
 
 RoutingTensors = tuple[Tensor, Tensor, Tensor, Tensor]
 """The metadata's base, `scatter_indx`, `gather_indx` and `row_indx`."""
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+"""From a shape, strides and a dtype to an uninitialised tensor."""
 
 
-def empty_routing(n_tokens: int, k: int, n_experts: int, device: torch.device) -> RoutingTensors:
+def plain_allocator(device: torch.device) -> Allocator:
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def empty_routing(n_tokens: int, k: int, n_experts: int, empty: Allocator) -> RoutingTensors:
     """Allocate the outputs of routing."""
-    slots = n_tokens * k
+    slots = (n_tokens * k,)
     return (
-        layout_for_rows(n_experts, slots).empty(dtype=torch.int32, device=device),
-        torch.empty(slots, dtype=torch.int32, device=device),
-        torch.empty(slots, dtype=torch.int32, device=device),
-        torch.empty(n_tokens, k, dtype=torch.int32, device=device),
+        empty((layout_for_rows(n_experts, n_tokens * k).numel,), (1,), torch.int32),
+        empty(slots, (1,), torch.int32),
+        empty(slots, (1,), torch.int32),
+        empty((n_tokens, k), (k or 1, 1), torch.int32),
     )
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .checks import is_exporting
 from .combine import row_weights
-from .dispatch import backend_for, can_skip_operator, needs_grad
+from .dispatch import backend_for, can_skip_operator, needs_grad, replayed
 from .formats import Gate, Slices, layout_for_rows
 from .operators import define, fake_gradients, place_gradients
 from .reference.routing import local_ids
@@ -29,6 +29,7 @@ def _sort(
     return Slices(sizes, offs, schedule), scatter_indx, gather_indx, row_indx
 
 
+@replayed
 def _experts(
     x: Tensor,
     weights: Tensor,
@@ -60,6 +61,7 @@ def _experts_fake(x: Tensor, weights: Tensor, w_up: Tensor, w_down: Tensor, *oth
     return x.new_empty((x.shape[0], w_down.shape[2])), x.new_empty((n_rows, w_up.shape[2]))
 
 
+@replayed
 def _experts_backward(
     grad: Tensor,
     x: Tensor,
@@ -89,10 +91,12 @@ def _experts_backward(
         if pre.shape[0] != gather_indx.shape[0]:  # an exported program saves nothing
             pre = backend.matmul(x, w_up, slices, b_up, gather_indx)
         wanted = need_pre, need_w_down, need_weights
-        d_pre, weighted, d_weights = backend.gate_backward(pre.contiguous(), d_hidden, weights, row_indx, gate, wanted)
-    if d_weights is not None:
-        if b_down is not None:
-            d_weights += backend.slot_dots(grad, b_down, local_ids(expert_ids, n_experts, expert_map).int())
+        dtype = weights.dtype if b_down is None else torch.promote_types(x.dtype, torch.float32)
+        d_pre, weighted, d_weights = backend.gate_backward(
+            pre.contiguous(), d_hidden, weights, row_indx, gate, wanted, dtype
+        )
+    if d_weights is not None and b_down is not None:
+        d_weights += backend.slot_dots(grad, b_down, local_ids(expert_ids, n_experts, expert_map).int())
         d_weights = d_weights.to(weights.dtype)
     if need_w_down:
         d_w_down = backend.weight_grad(weighted, grad_rows, slices, w_down)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .checks import FLOATS, INTEGERS, check_count, check_devices, check_size, check_tensor
 from .dispatch import backend_for, can_skip_operator
-from .formats import MAX_ROWS, MAX_SLICES, MAX_TOPK_EXPERTS, empty_routing
+from .formats import MAX_ROWS, MAX_SLICES, MAX_TOPK_EXPERTS, empty_routing, plain_allocator
 from .metadata import RaggedTensorMetadata, metadata_from_base
 from .operators import define
 
@@ -62,7 +62,7 @@ def _route(expert_ids: Tensor, n_experts: int, expert_map: Tensor | None) -> tup
 
 
 def _route_fake(expert_ids: Tensor, n_experts: int, expert_map: Tensor | None) -> tuple[Tensor, ...]:
-    return empty_routing(expert_ids.shape[0], expert_ids.shape[1], n_experts, expert_ids.device)
+    return empty_routing(expert_ids.shape[0], expert_ids.shape[1], n_experts, plain_allocator(expert_ids.device))
 
 
 define("route", _route, _route_fake)
@@ -107,7 +107,7 @@ def _topk_route(
 
 
 def _topk_route_fake(logits: Tensor, k: int, *options: Any) -> tuple[Tensor, ...]:
-    return *_topk_fake(logits, k), *empty_routing(logits.shape[0], k, logits.shape[1], logits.device)
+    return *_topk_fake(logits, k), *empty_routing(logits.shape[0], k, logits.shape[1], plain_allocator(logits.device))
 
 
 def _topk_backward(grad: Tensor, logits: Tensor, expert_ids: Tensor, score: str, normalize: bool) -> Tensor:

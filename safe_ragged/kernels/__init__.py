@@ -16,6 +16,7 @@ from .gates import gate_backward
 from .make import make_metadata
 from .ragged import gated_matmul, matmul
 from .ragged_grad import weight_grad
+from .records import replay
 from .remap import remap_metadata
 from .routing import route, topk_route
 from .rows import combine, slice_sum, slot_dots, spread
@@ -31,6 +32,7 @@ __all__ = [
     "make_metadata",
     "matmul",
     "remap_metadata",
+    "replay",
     "route",
     "slice_sum",
     "slot_dots",

@@ -110,13 +110,19 @@ def gate_backward_kernel(
 
 
 def gate_backward(
-    pre: Tensor, grad: Tensor | None, weights: Tensor, row_indx: Tensor, gate: Gate, needs: tuple[bool, bool, bool]
+    pre: Tensor,
+    grad: Tensor | None,
+    weights: Tensor,
+    row_indx: Tensor,
+    gate: Gate,
+    needs: tuple[bool, bool, bool],
+    dtype: torch.dtype,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """As in `reference`. Rows after the last kept one are left unwritten, and no matmul reads them."""
     inner = pre.shape[1] // 2
     d_pre = torch.empty_like(pre) if needs[0] else None
     weighted = pre.new_empty((pre.shape[0], inner)) if needs[1] else None
-    d_weights = pre.new_empty(row_indx.shape, dtype=torch.float32) if needs[2] else None
+    d_weights = pre.new_empty(row_indx.shape, dtype=dtype) if needs[2] else None
     block = min(power_of_two(inner, 256), 1024)
     launch(
         gate_backward_kernel, (row_indx.numel(), 1), pre, d_pre, weighted, d_weights, grad, weights, row_indx,

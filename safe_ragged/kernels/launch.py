@@ -1,6 +1,7 @@
 """Launching: on the tensor's device, with little host time, and visibly to a compiler that is tracing."""
 
 import functools
+import threading
 from typing import Any, NamedTuple
 
 import torch
@@ -71,18 +72,33 @@ def _compile_and_run(kernel: Any, grid: tuple[int, int], arguments: tuple[Any, .
 
 
 class Compiled:
-    """A compiled kernel, launched as Inductor launches one."""
+    """A compiled kernel, with what Triton's launcher takes before and after its arguments."""
 
     def __init__(self, binary: Any, constexprs: list[Any]) -> None:
         self.binary, self.constexprs, self.launcher = binary, constexprs, binary.run
         self.handles = binary.function, binary.packed_metadata, None, None, None
 
-    def run(self, grid: tuple[int, int], index: int, *arguments: Any) -> None:
-        stream, hooks = torch._C._cuda_getCurrentRawStream(index), triton.knobs.runtime.launch_enter_hook
-        if getattr(hooks, "calls", hooks):  # a profiler listens
-            self.binary[(*grid, 1)](*arguments, *self.constexprs, stream=stream)
-        else:
-            self.launcher(*grid, 1, stream, *self.handles, *arguments, *self.constexprs)
+
+class _ThisThread(threading.local):
+    recorder: Any = None
+    """Set while `replay` records a call."""
+
+
+this_thread = _ThisThread()
+
+
+def is_direct(tensor: Tensor) -> bool:
+    """Whether a launch for `tensor` may go straight to Triton's launcher, as one of Inductor does."""
+    if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
+        return False
+    if not tensor.is_cuda or torch.version.hip or tensor.get_device() != torch._C._cuda_getDevice():
+        return False
+    hooks = triton.knobs.runtime.launch_enter_hook
+    return not getattr(hooks, "calls", hooks)  # no profiler listens
+
+
+def current_stream(tensor: Tensor) -> int:
+    return torch._C._cuda_getCurrentRawStream(tensor.get_device())
 
 
 def _with_overlap(kernel: Any, device: torch.device, follows: bool, constants: dict[str, Any]) -> dict[str, Any]:
@@ -110,20 +126,20 @@ def launch(
         return None
     if grid[0] == 0 or grid[1] == 0:
         return None
-    if not output.is_cuda:
-        kernel[grid](*arguments, **_with_overlap(kernel, output.device, follows, constants))
-        return None
-    index = output.get_device()
-    if torch.version.hip or index != torch._C._cuda_getDevice():
-        with torch.cuda.device(index):
+    if not is_direct(output):
+        with torch.cuda.device_of(output):
             _compile_and_run(kernel, grid, arguments, _with_overlap(kernel, output.device, follows, constants))
+        if this_thread.recorder:
+            this_thread.recorder.is_complete = False
         return None
     # Finding the compiled kernel here halves the host time of a launch.
-    key = (kernel.fn, index, follows, *map(_variant, arguments), *constants.values())
+    key = (kernel.fn, output.get_device(), follows, *map(_variant, arguments), *constants.values())
     if (found := _compiled.get(key)) is None:
         constants = _with_overlap(kernel, output.device, follows, constants)
         binary = _compile_and_run(kernel, grid, arguments, constants)
         found = _compiled[key] = Compiled(binary, [constants[name] for name in kernel.arg_names[len(arguments) :]])
     else:
-        found.run(grid, index, *arguments)
+        found.launcher(*grid, 1, current_stream(output), *found.handles, *arguments, *found.constexprs)
+    if this_thread.recorder:
+        this_thread.recorder.add(found, grid, arguments)
     return found

@@ -6,17 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._dynamo import guards
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..formats import CACHED_PLANS
-from .launch import Compiled, launch
+from ..formats import CACHED_PLANS, Allocator, plain_allocator
+from .launch import current_stream, is_direct, launch, this_thread
+from .prepared import Prepared, descriptor_of
 
 
-def allocator(like: Tensor) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
-    """`empty_strided(shape, strides, dtype)` on the device of `like`. On a GPU it is Inductor's, which is quicker."""
-    if type(like) is Tensor and like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
+def allocator(like: Tensor) -> Allocator:
+    """One for the device of `like`. On a GPU it is Inductor's, which is quicker."""
+    is_current = type(like) is Tensor and like.is_cuda and like.get_device() == torch._C._cuda_getDevice()
+    if is_current and not this_thread.recorder:  # which would not see Inductor's
         return guards._empty_strided_cuda  # type: ignore[attr-defined]
-    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=like.device)
+    return plain_allocator(like.device)
 
 
 class Launch:
@@ -30,50 +31,53 @@ class Launch:
     ) -> None:
         self.kernel, self.grid, self.scalars, self.constants = kernel, grid, scalars, constants
         self.forms = [(i, vars(form) | {"base": None}) for i, form in enumerate(described) if form is not None]
-        self.variants: dict[tuple[Any, ...], Compiled | None] = {}
+        self.variants: dict[tuple[Any, ...], Prepared] = {}
 
-    def _describe(self, arguments: list[Any], tensors: tuple[Tensor | None, ...]) -> list[Any]:
+    def _launch(self, tensors: tuple[Any, ...], variant: tuple[Any, ...] | None) -> None:
+        arguments = [*tensors, *self.scalars]
         for i, fields in self.forms:
-            arguments[i] = descriptor = object.__new__(TensorDescriptor)  # the form has passed the class's checks
-            descriptor.__dict__.update(fields, base=tensors[i])
-        return arguments
-
-    def _launch(self, tensors: tuple[Tensor | None, ...]) -> Compiled | None:
-        return launch(self.kernel, self.grid, *self._describe([*tensors], tensors), *self.scalars, **self.constants)
+            arguments[i] = descriptor_of(fields, tensors[i])
+        compiled = launch(self.kernel, self.grid, *arguments, **self.constants)
+        if compiled and variant:
+            self.variants[variant] = Prepared(compiled, self.grid, arguments)
 
     def __call__(self, *tensors: Any) -> None:
         first = tensors[0]
-        if type(first) is not Tensor or not first.is_cuda:
-            self._launch(tensors)
+        if not is_direct(first) or this_thread.recorder:
+            self._launch(tensors, None)
             return
-        index = first.get_device()
-        key: list[Any] = [index, torch._C._cuda_getDevice()]
-        pointers: list[int | None] = []
+        key: list[Any] = [first.get_device()]
+        addresses = []
         for tensor in tensors:
             if tensor is None:
-                pointers.append(None)
                 key.append(None)
             else:
-                pointers.append(pointer := tensor.data_ptr())
-                key += tensor.dtype, pointer & 15
+                addresses.append(address := tensor.data_ptr())
+                key += tensor.dtype, address & 15
         if found := self.variants.get(variant := tuple(key)):
-            found.run(self.grid, index, *self._describe(pointers, tensors), *self.scalars)
+            found.run(current_stream(first), addresses)
         else:
-            self.variants[variant] = self._launch(tensors)
+            self._launch(tensors, variant)
+
+
+def layout_key(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """The arguments, with each tensor as its shape, strides, dtype, alignment and device."""
+    return tuple(
+        [
+            (a.shape, a.stride(), a.dtype, a.data_ptr() & 15, a.device)
+            if isinstance(a, Tensor)
+            else (tuple(a) if type(a) is list else a)
+            for a in arguments
+        ]
+    )
 
 
 def cache_by_layout(plan: Callable[..., Launch]) -> Callable[..., Launch]:
-    """Cache a function that reads no more of its tensors than shape, strides, dtype, alignment and device."""
+    """Cache a function that reads no more of its arguments than `layout_key` has."""
     plans: dict[tuple[Any, ...], Launch] = {}
 
     def find(*arguments: Any) -> Launch:
-        key = tuple(
-            [
-                (a.shape, a.stride(), a.dtype, a.data_ptr() & 15, a.device) if isinstance(a, Tensor) else a
-                for a in arguments
-            ]
-        )
-        if (found := plans.get(key)) is None:
+        if (found := plans.get(key := layout_key(arguments))) is None:
             if len(plans) >= CACHED_PLANS:
                 plans.clear()
             found = plans[key] = plan(*arguments)

@@ -3,25 +3,13 @@
 import functools
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
-from ..formats import CACHED_PLANS, RoutingTensors, layout_for_rows
+from ..formats import CACHED_PLANS, RoutingTensors, empty_routing
 from . import sort_bits, sort_large, sort_small
 from .choice import Choice, plan_topk, prepare
 from .plans import allocator
 from .slots import id_scalars
-
-
-def _outputs(like: Tensor, n_tokens: int, k: int, n_experts: int) -> RoutingTensors:
-    """`formats.empty_routing`, in less host time."""
-    empty, slots = allocator(like), (n_tokens * k,)
-    return (
-        empty((layout_for_rows(n_experts, n_tokens * k).numel,), (1,), torch.int32),
-        empty(slots, (1,), torch.int32),
-        empty(slots, (1,), torch.int32),
-        empty((n_tokens, k), (k or 1, 1), torch.int32),
-    )
 
 
 @functools.lru_cache(maxsize=CACHED_PLANS)
@@ -33,7 +21,7 @@ def _plan_route(n_tokens: int, k: int, n_experts: int, scalars: tuple[int, ...],
 def route(expert_ids: Tensor, n_experts: int, expert_map: Tensor | None) -> RoutingTensors:
     """Sort the slots of `expert_ids`, `[tokens, k]`, by expert."""
     n_tokens, k = expert_ids.shape
-    outputs = _outputs(expert_ids, n_tokens, k, n_experts)
+    outputs = empty_routing(n_tokens, k, n_experts, allocator(expert_ids))
     _plan_route(n_tokens, k, n_experts, id_scalars(expert_ids, expert_map), False)(*outputs, expert_ids, expert_map)
     return outputs
 
@@ -58,6 +46,6 @@ def _plan_topk_route(choice: Choice) -> Callable[..., None]:
 def topk_route(logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None) -> tuple[Tensor, ...]:
     """Return the results of `topk`, then those of `route`."""
     choice, tensors = prepare(logits, k, sigmoid, normalize, bias)
-    outputs = _outputs(logits, choice.n_tokens, k, choice.n_experts)
+    outputs = empty_routing(choice.n_tokens, k, choice.n_experts, allocator(logits))
     _plan_topk_route(choice)(*outputs, *tensors)
     return tensors[:2] + outputs

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats import Slices
-from .launch import await_inputs, cdiv, launch, power_of_two
+from .launch import await_inputs, cdiv, launch, power_of_two, strides
 
 
 def _column_block(n_columns: int, most: int = 1024) -> int:
@@ -48,7 +48,7 @@ def combine(rows: Tensor, row_indx: Tensor, weights: Tensor | None = None) -> Te
     block = _column_block(n_columns, 256 if n_tokens <= 128 else 1024)
     launch(
         combine_kernel, (n_tokens, cdiv(n_columns, block)), out, rows.contiguous(), row_indx.contiguous(), weights,
-        *((0, 0) if weights is None else weights.stride()), rows.shape[0], n_columns,
+        *strides(weights, 2), rows.shape[0], n_columns,
         K=k, BLOCK=block, num_warps=block // 256,
     )  # fmt: skip
     return out

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import make
 from .launch import await_inputs, cdiv, power_of_two
-from .plans import Launch
+from .plans import Launch, allocator
 from .schedule import LAYOUT_NAMES, write_metadata
 from .slots import count_experts, count_lower, load_experts
 
@@ -136,8 +136,8 @@ def plan(n_tokens: int, k: int, n_experts: int, id_scalars: tuple[int, ...], fol
     )  # fmt: skip
 
     def run(base: Tensor, scatter: Tensor, gather: Tensor, row_of: Tensor, ids: Tensor, mapping: Tensor | None) -> None:
-        counts, shifts = base.new_empty(n_chunks * n_experts), base.new_empty(n_chunks * n_experts)
-        totals = base.new_empty(2 * n_experts)
+        empty = allocator(base)
+        counts, shifts, totals = (empty((n * n_experts,), (1,), base.dtype) for n in (n_chunks, n_chunks, 2))
         count(counts, ids, mapping)
         scan(shifts, totals, counts)
         place(base, scatter, gather, row_of, shifts, totals, ids, mapping)

@@ -112,12 +112,18 @@ def slot_dots(x: Tensor, table: Tensor, index: Tensor) -> Tensor:
 
 
 def gate_backward(
-    pre: Tensor, grad: Tensor | None, weights: Tensor, row_indx: Tensor, gate: Gate, needs: tuple[bool, bool, bool]
+    pre: Tensor,
+    grad: Tensor | None,
+    weights: Tensor,
+    row_indx: Tensor,
+    gate: Gate,
+    needs: tuple[bool, bool, bool],
+    dtype: torch.dtype,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Go back through the activation and the routing weights.
 
     `grad`, `[rows, inner]`, is the gradient of the activation before weighting. The results, each only if `needs`
-    asks, are the gradient of `pre`, the weighted activation, and the gradient of `weights` in float32 or wider.
+    asks, are the gradient of `pre`, the weighted activation, and the gradient of `weights` in `dtype`.
     """
     wide = _wide(pre)
     kept = row_indx >= 0
@@ -128,5 +134,5 @@ def gate_backward(
     if grad is not None and needs[0]:
         d_pre = gate_gradient(wide, grad * scale, gate).to(pre.dtype)
     if grad is not None and needs[2]:
-        d_weights = _take((grad * hidden).sum(1, keepdim=True), row_indx)[..., 0].contiguous()
+        d_weights = _take((grad * hidden).sum(1, keepdim=True), row_indx)[..., 0].to(dtype).contiguous()
     return d_pre, (hidden * scale).to(pre.dtype) if needs[1] else None, d_weights

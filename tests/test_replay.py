@@ -1,0 +1,214 @@
+"""Prepared launches, and operators that are repeated from a record."""
+
+import contextlib
+import gc
+import itertools
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+triton = pytest.importorskip("triton")
+
+from triton.backends.nvidia import driver  # noqa: E402
+
+import safe_ragged  # noqa: E402
+from safe_ragged.formats import Slices  # noqa: E402
+from safe_ragged.kernels import launch, prepared, records, tiles  # noqa: E402
+from tests.support.accuracy import outputs_and_gradients  # noqa: E402
+from tests.support.ahead_of_time import compile_only  # noqa: E402
+from tests.support.direct import direct_launches  # noqa: E402
+from tests.test_moe import layer_inputs, ours  # noqa: E402
+
+
+@pytest.fixture
+def played(kernels, monkeypatch):
+    """Start without records, and list those that are played."""
+    played, play = [], records.Record.play
+    monkeypatch.setattr(records, "_records", {})
+    monkeypatch.setattr(records.Record, "play", lambda self, inputs: played.append(self) or play(self, inputs))
+    monkeypatch.setattr(
+        tiles, "hardware", lambda device: launch.Hardware("sm90", 4, False) if kernels.log else launch.hardware(device)
+    )
+    with direct_launches() if kernels.log else contextlib.nullcontext():
+        yield played
+
+
+def never_replayed(function, *arguments):
+    with mock.patch.object(safe_ragged.kernels, "replay", lambda function, arguments: function(*arguments)):
+        return function(*arguments)
+
+
+def fresh_call(device, n_tokens, dtype=torch.bfloat16, n_inputs=4, **sizes):
+    ids = torch.randint(-1, 3, (n_tokens, 2), device=device)
+    inputs = layer_inputs(device, dtype, n_tokens, 2, 2, transposed=True, **sizes)[:n_inputs]
+    return ours(ids), inputs, torch.randn_like(inputs[0])
+
+
+def assert_same_bits(function, *arguments):
+    torch.testing.assert_close(function(*arguments), never_replayed(function, *arguments), rtol=0, atol=0)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("n_tokens", "n_inputs"), [(0, 4), (1, 4), (20, 4), (1, 6), pytest.param(2000, 4, marks=pytest.mark.gpu)]
+)
+def test_a_replay_gives_the_same_bits_for_other_tensors(kernels, played, n_tokens, n_inputs):
+    calls = [fresh_call(kernels.device, n_tokens, n_inputs=n_inputs, hidden=32, inner=64) for _ in range(3)]
+    for layer, inputs, grad in calls:
+        assert_same_bits(outputs_and_gradients, layer, inputs, grad)
+        assert_same_bits(layer, *[tensor.detach() for tensor in inputs])
+    assert len(played) == (3 if n_inputs == 4 else 2)  # with `b_down`, the backward pass also computes in PyTorch
+
+
+def test_another_layout_has_its_own_record(kernels, played):
+    layer, (x, *others), _ = fresh_call(kernels.device, 20)
+    unaligned = torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
+    for variant in (x, x.T.contiguous().T, unaligned):
+        for _ in range(3):
+            assert_same_bits(layer, variant, *others)
+    assert len({id(record) for record in played}) == 3
+
+
+def test_a_call_whose_arguments_share_an_address_is_not_recorded(kernels, played):
+    layer, inputs, grad = fresh_call(kernels.device, 20)
+    for gradient in (inputs[0], inputs[0], grad, grad, inputs[0]):
+        assert_same_bits(outputs_and_gradients, layer, inputs, gradient)
+    assert len(played) == 3 + 2
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [lambda rows: rows.add_(1), lambda rows: rows.T.contiguous(), lambda rows: rows[1:], lambda rows: rows.float()],
+)
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_a_call_that_does_more_than_launch_is_not_replayed(kernels, played, finish, mode):
+    def function(x, gather):
+        return [finish(safe_ragged.kernels.spread(x, gather))]
+
+    with mode():
+        for _ in range(3):
+            x, gather = torch.randn(4, 8, device=kernels.device).half(), kernels.tensor([2, 0])
+            assert torch.equal(records.replay(function, (x, gather))[0], finish(x[gather]))
+    assert not played
+
+
+def test_a_record_keeps_no_tensor_alive(kernels, played):
+    storages = []
+    for _ in range(3):
+        layer, inputs, _ = fresh_call(kernels.device, 20)
+        storages += [weakref.ref(tensor.untyped_storage()) for tensor in (*inputs, layer(*inputs))]
+    del inputs
+    gc.collect()
+    assert played and not any(storage() for storage in storages)
+
+
+@pytest.mark.gpu
+def test_a_replay_follows_the_tf32_setting(played):
+    layer, inputs, _ = fresh_call("cuda", 20, torch.float32)
+    results = [layer(*inputs) for _ in range(3)]
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert_same_bits(layer, *inputs)
+        assert played and not torch.equal(layer(*inputs), results[0])
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.gpu
+def test_threads_replay_on_their_own_streams(played):
+    calls = [fresh_call("cuda", 600, hidden=256, inner=128)[:2] for _ in range(4)]
+    expected = [never_replayed(layer, *inputs) for layer, inputs in calls]
+    torch.cuda.synchronize()
+
+    def work(call):
+        layer, (x, *others) = call
+        with torch.cuda.stream(torch.cuda.Stream()):
+            late = torch.zeros_like(x)
+            torch.cuda._sleep(10**8)  # a launch on another stream would still read the zeros
+            late.copy_(x)
+            return [out.cpu() for out in [layer(late, *others) for _ in range(20)]]
+
+    with ThreadPoolExecutor(4) as pool:
+        for got, one in zip(pool.map(work, calls), expected, strict=True):
+            torch.testing.assert_close(got, [one.cpu()] * 20, rtol=0, atol=0)
+    assert len(played) > 60
+
+
+@pytest.mark.gpu
+def test_a_profiler_hears_of_every_launch(played):
+    layer, inputs, _ = fresh_call("cuda", 20)
+    (*_, expected), heard = [layer(*inputs) for _ in range(3)], []
+    hooks = triton.knobs.runtime.launch_enter_hook
+    hooks.add(heard.append)
+    try:
+        assert torch.equal(layer(*inputs), expected)
+    finally:
+        hooks.remove(heard.append)
+    assert len(heard) == len(played[0].launches)
+
+
+@given(st.lists(st.tuples(st.integers(1, 3000), st.integers(0, 5), st.integers(0, 3)), max_size=8))
+def test_buffers_that_live_together_never_overlap(lives):
+    buffers = [records.Buffer(size, first, first + length) for size, first, length in lives]
+    offsets, size = records.pack(buffers)
+    assert all(offsets[buffer] % 512 == 0 and offsets[buffer] + buffer.size <= size for buffer in buffers)
+    for a, b in itertools.combinations(buffers, 2):
+        if a.first <= b.last and b.first <= a.last:
+            assert offsets[a] + a.size <= offsets[b] or offsets[b] + b.size <= offsets[a]
+
+
+def test_buffers_that_follow_each_other_share_memory():
+    assert records.pack([records.Buffer(1024, 0, 1), records.Buffer(512, 1, 2), records.Buffer(1024, 2, 3)])[1] == 1536
+
+
+def flatten(values):
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            yield from flatten(value)
+        else:
+            yield value.data_ptr() if isinstance(value, torch.Tensor) else value
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_a_prepared_launch_gives_the_driver_what_triton_gives_it(known, monkeypatch):
+    """With Triton's own Python launcher, over a stand-in for its C module."""
+    sent = []
+    x, w = torch.zeros(256, 64).half(), torch.zeros(1, 64, 128).half()
+    slices = Slices(*[torch.zeros(shape, dtype=torch.int32) for shape in (1, 2, (4, 16))])
+    with (
+        compile_only("sm_90") as compiled,
+        mock.patch.object(launch, "_compile_and_run", wraps=launch._compile_and_run) as run,
+    ):
+        safe_ragged.kernels.matmul(x, w, slices, tiles=tiles.Tiles(64, 64, 64, 4, 2, tma=2))
+        kernel, grid, arguments, constants = run.call_args.args
+
+    def encode(*fields):
+        return str(fields)
+
+    module = mock.Mock(launch=lambda *arguments: sent.append(list(flatten(arguments))))
+    module.fill_tma_descriptor = module.fill_tma_descriptor_tiled = encode
+    monkeypatch.setattr(triton.runtime.driver, "_active", SimpleNamespace(utils=module))
+    monkeypatch.setattr(prepared, "_KNOWN_WRAPPER", known and prepared._KNOWN_WRAPPER)
+    for name in ("compile_module_from_src", "library_dirs", "annotate_arguments", "make_kernel_signature"):
+        monkeypatch.setattr(driver, name, lambda *arguments, **options: module, raising=False)
+    launcher = driver.CudaLauncher(compiled[0].src, compiled[0].metadata)
+    binary = SimpleNamespace(run=launcher, function=7, packed_metadata=8, metadata=compiled[0].metadata)
+    found = launch.Compiled(binary, [constants[name] for name in kernel.arg_names[len(arguments) :]])
+    ready = prepared.Prepared(found, grid, arguments)
+
+    moved, addresses = [], []
+    for argument in arguments:
+        if isinstance(tensor := getattr(argument, "base", argument), torch.Tensor):
+            addresses.append((other := tensor.clone()).data_ptr())
+            argument = other if tensor is argument else prepared.descriptor_of(vars(argument), other)
+        moved.append(argument)
+    launcher(*grid, 1, 9, *found.handles, *moved, *found.constexprs)
+    ready.run(9, addresses)
+    assert sent[0] == sent[1] and sum(isinstance(value, str) and value[0] == "(" for value in sent[0]) == 3
+    assert (ready.launcher is not launcher) == prepared._KNOWN_WRAPPER
