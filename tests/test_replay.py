@@ -32,9 +32,8 @@ def played(kernels, monkeypatch):
     played, play = [], records.Record.play
     monkeypatch.setattr(records, "_records", {})
     monkeypatch.setattr(records.Record, "play", lambda self, inputs: played.append(self) or play(self, inputs))
-    monkeypatch.setattr(
-        tiles, "hardware", lambda device: launch.Hardware("sm90", 4, False) if kernels.log else launch.hardware(device)
-    )
+    if kernels.log:  # Hopper's tiles, which have descriptors
+        monkeypatch.setattr(tiles, "hardware", lambda device: launch.Hardware("sm90", 4, False))
     with direct_launches() if kernels.log else contextlib.nullcontext():
         yield played
 
