@@ -18,8 +18,10 @@ class Layer(NamedTuple):
     hidden: int
     inner: int
 
-    def random_ids(self, n_tokens):
-        return torch.rand(n_tokens, self.n_experts, device="cuda").argsort(1)[:, : self.k].contiguous()
+    def random_ids(self, n_tokens, skew=0.0):
+        """`skew` is the standard deviation of the logarithm of an expert's popularity."""
+        waits = torch.empty(n_tokens, self.n_experts, device="cuda").exponential_()
+        return (waits * (skew * torch.randn_like(waits[0])).exp()).argsort(1)[:, : self.k].contiguous()
 
     def weight_bytes(self, ids):
         """Of the experts that `ids` hit, in bfloat16."""

@@ -13,8 +13,9 @@ import torch
 
 from safe_ragged import kernels, reference, route
 from safe_ragged.formats import Gate, Slices
-from safe_ragged.kernels import few_tokens, launch, tiles
+from safe_ragged.kernels import few_tokens, launch, small_batch, tiles
 from safe_ragged.kernels.tiles import Problem, Tiles
+from safe_ragged.reference.gates import apply_gate
 from tests.support.accuracy import assert_agree
 
 from .layers import LAYERS, n_copies, randn, random_weights
@@ -53,6 +54,12 @@ TALL = [
     Tiles(128, 128, 64, 4, 3, 2, tma=2, flatten=True),
     Tiles(128, 128, 64, 8, 6, 1, tma=2, flatten=True),
 ]
+# A tile grows to the token count, so `m` is only its least height.
+BATCH = [
+    Tiles(*choice, tma=1)
+    for choice in [(16, 64, 128, 4, 3), (16, 64, 128, 4, 4), (16, 128, 128, 4, 3), (16, 128, 64, 4, 5),
+                   (64, 128, 64, 4, 3), (64, 128, 64, 4, 4), (64, 128, 128, 4, 4), (64, 256, 64, 8, 5)]
+]  # fmt: skip
 VECTOR = {
     True: [(4, 1024, 4, 1), (8, 512, 4, 1), (8, 1024, 8, 1), (16, 256, 4, 1), (16, 512, 8, 1),
            (8, 256, 2, 3), (8, 512, 4, 3), (16, 256, 4, 3), (4, 256, 1, 1)],
@@ -64,6 +71,8 @@ VECTOR = {
 def candidates(problem):
     if problem.kernel.endswith("decode"):
         return [Tiles(1, *choice) for choice in VECTOR[problem.k_major]]
+    if problem.kernel.endswith("batch"):
+        return BATCH
     if problem.kernel == "weight_grad":
         return [*TALL, Tiles(256, 128, 64, 8, 4, 1, tma=2, flatten=True), Tiles(128, 128, 32, 4, 4, tma=2)]
     return SHORT + MEDIUM if problem.rows <= 32 else MEDIUM + TALL if problem.rows <= 256 else TALL
@@ -75,44 +84,51 @@ def problems(layer):
     for k_major in (True, False):
         yield Problem("gated_decode", k_major, 1, *up)
         yield Problem("decode", k_major, 1, *down)
+        for n_tokens in (16, 32, 64):
+            yield Problem("gated_batch", k_major, n_tokens, *up)
+            yield Problem("batch", k_major, n_tokens, *down)
         for rows in ROWS:
             yield Problem("gated", k_major, rows, *up)
             yield Problem("matmul", k_major, rows, *down)
-        for rows in ROWS[-2:]:  # the backward pass
+            yield Problem("gathered", k_major, rows, *reversed(down))  # the backward pass
+        for rows in ROWS[-2:]:
             yield from (Problem("matmul", k_major, rows, *reversed(shape)) for shape in (up, down))
     for rows in (ROWS[3], *ROWS[-2:]):
         yield from (Problem("weight_grad", False, rows, *shape) for shape in (up, up[::-1], down, down[::-1]))
 
 
-def prepare(layer, problem):
+def prepare(layer, problem, skew=0.0):
     """Return `call(backend, w, **tiles)`, and the weights that the problem's slots read."""
     kernel, _, rows, n_in, n_out = problem
-    ids = layer.random_ids(1 if kernel.endswith("decode") else rows * layer.n_experts // layer.k)
+    is_sorted, gate = not kernel.endswith(("decode", "batch")), SWIGLU if kernel.startswith("gated") else None
+    ids = layer.random_ids(rows * layer.n_experts // layer.k if is_sorted else rows, skew)
     routing = route(ids, layer.n_experts)
     metadata = routing.metadata
     slices = Slices(metadata.slice_sizes, metadata.slice_offs, metadata.block_schedule_data)
-    x = randn(len(ids) if kernel.startswith("gated") else ids.numel(), n_in)
+    x = randn(len(ids) if gate or kernel == "gathered" else ids.numel(), n_in)
     grad = randn(ids.numel(), n_out) if kernel == "weight_grad" else None
 
     def call(backend, w, **choice):
         if kernel == "gated":
-            return backend.gated_matmul(x, w, slices, None, routing.gather_indx, SWIGLU, save=False, **choice)[0]
-        if kernel == "matmul":
-            return backend.matmul(x, w, slices, **choice)
+            return backend.gated_matmul(x, w, slices, None, routing.gather_indx, gate, save=False, **choice)[0]
+        if kernel in ("matmul", "gathered"):
+            return backend.matmul(x, w, slices, None, routing.gather_indx if kernel == "gathered" else None, **choice)
         if kernel == "weight_grad":
             return backend.weight_grad(x, grad, slices, w, **choice)
-        gate = SWIGLU if kernel == "gated_decode" else None
-        if backend is kernels:
-            return few_tokens.slot_matmul(x, w, None, ids, None, gate, **choice)[0]
-        rows = (x[:, None] @ w[ids[0]])[:, 0]
-        return reference.gates.apply_gate(rows, gate) if gate else rows
+        if backend is reference:
+            sources = routing.gather_indx if gate else routing.scatter_indx
+            rows = reference.matmul(x, w, slices, None, sources)[routing.row_indx.flatten()]
+            return apply_gate(rows, gate) if gate else rows
+        project = few_tokens.slot_matmul if kernel.endswith("decode") else small_batch.batch_matmul
+        return project(x, w, None, ids, None, gate, **choice)[0]
 
     return call, len(ids.unique()) * n_in * n_out * 2
 
 
 def variant(problem, choice):
     """What decides whether two problems share a compiled kernel."""
-    return problem.kernel, problem.k_major, problem.n_in % choice.k == 0, choice
+    height = problem.rows if problem.kernel.endswith("batch") else 0
+    return problem.kernel, problem.k_major, problem.n_in % choice.k == 0, height, choice
 
 
 def check(layer, problem, choice):
@@ -138,7 +154,9 @@ def main():
         call, bytes_read = prepare(layer, problem)
         sets = [random_weights(layer.n_experts, *problem[3:], problem.k_major) for _ in range(n_copies(bytes_read))]
         choices = [choice for choice in candidates(problem) if works[variant(problem, choice)]]
-        calls = {choice: [functools.partial(call, kernels, w, tiles=choice) for w in sets] for choice in choices}
+        # A tile of the weights' gradient takes as long as its slice, so a fixed share of tiles suffers on real routing.
+        routings = [call, prepare(layer, problem, skew=1.0)[0]] if problem.kernel == "weight_grad" else [call]
+        calls = {c: [functools.partial(run, kernels, w, tiles=c) for run in routings for w in sets] for c in choices}
         times = compare_device_us(calls, rounds=7, graph_us=600)
         best = min(times, key=times.get)
         table[tiles.describe(problem.kernel, sets[0], problem.rows * layer.n_experts)] = best

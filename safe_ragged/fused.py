@@ -6,6 +6,8 @@ and takes the gradient of the routing weights at the inner width, so the experts
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,6 +63,15 @@ def _experts_fake(x: Tensor, weights: Tensor, w_up: Tensor, w_down: Tensor, *oth
     return x.new_empty((x.shape[0], w_down.shape[2])), x.new_empty((n_rows, w_up.shape[2]))
 
 
+def _both(
+    backend: Any, matmul: Callable[[], Tensor], mover: Callable[[], Tensor], needs: tuple[bool, bool]
+) -> tuple[Any, Any]:
+    """The results of two independent steps, each only if `needs` asks."""
+    if all(needs) and backend.NAME == "triton":
+        return backend.side_by_side(matmul, mover)
+    return matmul() if needs[0] else None, mover() if needs[1] else None
+
+
 @replayed
 def _experts_backward(
     grad: Tensor,
@@ -82,11 +93,14 @@ def _experts_backward(
     need_x, need_weights, need_w_up, need_w_down, need_b_up, need_b_down = needs
     need_pre = need_x or need_w_up or need_b_up
     slices, scatter_indx, gather_indx, row_indx = _sort(backend, expert_ids, n_experts, expert_map)
-    d_x = d_w_up = d_w_down = d_b_up = d_b_down = d_hidden = d_pre = d_weights = weighted = None
+    d_w_down = d_b_up = d_b_down = d_pre = d_weights = weighted = None
 
-    grad_rows = backend.spread(grad, gather_indx)
-    if need_pre or need_weights:
-        d_hidden = backend.matmul(grad_rows, w_down.mT, slices)
+    d_hidden, grad_rows = _both(
+        backend,
+        partial(backend.matmul, grad, w_down.mT, slices, None, gather_indx),
+        partial(backend.spread_tokens, grad, row_indx),
+        (need_pre or need_weights, need_w_down or need_b_down),
+    )
     if need_pre or need_weights or need_w_down:
         if pre.shape[0] != gather_indx.shape[0]:  # an exported program saves nothing
             pre = backend.matmul(x, w_up, slices, b_up, gather_indx)
@@ -104,10 +118,18 @@ def _experts_backward(
         d_b_down = backend.slice_sum(grad_rows, slices.sizes, slices.offs, scale=row_weights(weights, scatter_indx))
     del grad_rows, d_hidden, weighted  # before the next rows of that size are allocated
 
-    if need_x:
-        d_x = backend.combine(backend.matmul(d_pre, w_up.mT, slices), row_indx)
-    if need_w_up:
-        d_w_up = backend.weight_grad(backend.spread(x, gather_indx), d_pre, slices, w_up)
+    d_rows, x_rows = _both(
+        backend,
+        partial(backend.matmul, d_pre, w_up.mT, slices),
+        partial(backend.spread_tokens, x, row_indx),
+        (need_x, need_w_up),
+    )
+    d_w_up, d_x = _both(
+        backend,
+        partial(backend.weight_grad, x_rows, d_pre, slices, w_up),
+        partial(backend.combine, d_rows, row_indx),
+        (need_w_up, need_x),
+    )
     if need_b_up:
         d_b_up = backend.slice_sum(d_pre, slices.sizes, slices.offs)
     return [gradient for gradient in (d_x, d_weights, d_w_up, d_w_down, d_b_up, d_b_down) if gradient is not None]

@@ -11,7 +11,7 @@ triton = pytest.importorskip("triton")
 import safe_ragged.kernels  # noqa: E402
 from safe_ragged import reference  # noqa: E402
 from safe_ragged.formats import Gate, Slices  # noqa: E402
-from safe_ragged.kernels import few_tokens, tiles  # noqa: E402
+from safe_ragged.kernels import few_tokens, small_batch, tiles  # noqa: E402
 from tests.support.ahead_of_time import GPUS, compile_only  # noqa: E402
 
 
@@ -44,7 +44,11 @@ def test_every_kernel_compiles_ahead_of_time(gpu):
         for n_tokens in (1, 64, 4096):
             metadata_and_routing(n_tokens)
         expert_layer(1, train=False)
+        expert_layer(32, train=False)
         expert_layer(64, torch.float32, train=False)
+        x, w, ids = torch.zeros(1, 256), torch.zeros(4, 256, 256).mT, torch.zeros(1, 2, dtype=torch.int64)
+        safe_ragged.moe_experts(x, ids, x[:, :2], w, w[:, :128])
+        safe_ragged.kernels.spread(x, ids[0])
         expert_layer(4096)
     assert {kernel.name for kernel in compiled} == all_kernel_names()
     assert all(kernel.asm["hsaco" if gpu == "gfx942" else "cubin"] for kernel in compiled)
@@ -81,9 +85,9 @@ def test_every_shipped_tile(kernels, kernel, k_major, choice):
     x, bias, gather = integers(150, 80), integers(3, 288), torch.randint(-1, 150, (150,), device=device).int()
     w = integers(3, 288, 80).mT if k_major else integers(3, 80, 288)
     gates = Gate("swiglu"), Gate("clamped_swiglu", 1.702, 7.0)
-    if kernel == "matmul":
-        got = ours.matmul(x, w, slices, bias, zero_rest=True, tiles=choice)
-        assert torch.equal(got, reference.matmul(x, w, slices, bias))
+    if kernel in ("matmul", "gathered"):
+        arguments = x, w, slices, bias, gather if kernel == "gathered" else None
+        assert torch.equal(ours.matmul(*arguments, zero_rest=True, tiles=choice), reference.matmul(*arguments))
     elif kernel == "weight_grad":
         grad = integers(150, 288)
         x[140:] = grad[140:] = torch.nan
@@ -98,8 +102,9 @@ def test_every_shipped_tile(kernels, kernel, k_major, choice):
             torch.testing.assert_close(out[:140], expected[:140])
     else:
         pre = (x[:2, None] @ w[[2, 0]])[:, 0] + bias[[2, 0]]
-        for gate in gates if kernel == "gated_decode" else [None]:
-            got, _ = few_tokens.slot_matmul(x[:2], w, bias, kernels.tensor([[2], [0]]), None, gate, tiles=choice)
+        project = few_tokens.slot_matmul if kernel.endswith("decode") else small_batch.batch_matmul
+        for gate in gates if kernel.startswith("gated") else [None]:
+            got, _ = project(x[:2], w, bias, kernels.tensor([[2], [0]]), None, gate, tiles=choice)
             expected = pre if gate is None else reference.gates.apply_gate(pre.float(), gate).bfloat16()
             torch.testing.assert_close(got, expected)
 

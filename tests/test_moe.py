@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from safe_ragged import ClampedSwiGLU, MoE, moe_experts
 from tests.conftest import poisoned_memory
 from tests.support import data, oracle
-from tests.support.accuracy import assert_as_accurate_as_pytorch, outputs_and_gradients
+from tests.support.accuracy import assert_as_accurate_as_pytorch, error, outputs_and_gradients
 
 
 def geglu(pre, approximate="none"):
@@ -22,7 +22,7 @@ def geglu(pre, approximate="none"):
 def clamped(pre):
     """Without `clamp`, whose gradient exactly at a limit is 1 in PyTorch 2.13 and 0 in 2.16. Ours is 1."""
     gate, rest = pre[:, ::2], pre[:, 1::2]
-    gate, rest = gate.where(gate <= 1.5, 1.5), rest.where(rest.abs() <= 1.5, 1.5 * rest.sign())
+    gate, rest = torch.where(gate > 1.5, 1.5, gate), torch.where(rest.abs() > 1.5, 1.5 * rest.sign(), rest)
     return gate * torch.sigmoid(1.702 * gate) * (rest + 1)
 
 
@@ -84,6 +84,37 @@ def test_one_token(target, name, dtype, transposed):
     assert_as_accurate_as_pytorch(ours(ids, activation), loop(ids, plain), inputs)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("name", ["swiglu", "clamped"])
+@pytest.mark.parametrize(
+    ("n_tokens", "k", "inner", "transposed", "kernel"),
+    [
+        (1, 5, 42, True, "token_matmul"),
+        (1, 5, 530, True, "token_matmul"),
+        (1, 5, 42, False, "slot_matmul"),
+        (5, 5, 42, True, "batch_matmul"),
+        (17, 16, 40, False, "batch_matmul"),
+        (64, 5, 40, True, "batch_matmul"),
+        (65, 5, 40, True, "matmul"),
+    ],
+)
+def test_few_tokens_with_repeated_dropped_and_mapped_experts(kernels, name, n_tokens, k, inner, transposed, kernel):
+    """The last expert is idle and the last token of several is NaN. Neither may reach another token's output."""
+    ids, expert_map = torch.randint(-1, 5, (n_tokens, k), device=kernels.device), kernels.tensor([2, -1, 0, 1])
+    ids[0, :5], ids[1:2] = kernels.tensor([3, 1, 0, 3, 4]), 1
+    local = kernels.tensor([2, -1, 0, 1, -1])[ids]
+    x, weights, *parameters = layer_inputs(kernels.device, torch.bfloat16, n_tokens, k, 4, 40, inner, True, transposed)
+    for tensor in (x[2:][-1:], *[parameter[3] for parameter in parameters]):
+        tensor.fill_(torch.nan)
+    inputs, (activation, plain) = (x, weights.masked_fill(local < 0, torch.nan), *parameters), ACTIVATIONS[name]
+    kept = slice(max(n_tokens - 1, 1))
+    got, peer = ours(ids, activation, expert_map=expert_map)(*inputs), loop(local, plain)(*inputs)
+    exact = loop(local, plain)(*[tensor.double() for tensor in inputs])
+    assert error(got[kept], exact[kept]) <= 2 * error(peer[kept], exact[kept])
+    assert torch.equal(got.isnan(), exact.isnan()) and not got[1:2].any()
+    assert kernels.log is None or f"{kernel}_kernel" in kernels.log.launches
+
+
 @pytest.mark.parametrize("kind", ["one hot expert", "k is the expert count", "real"])
 def test_skewed_routing_without_biases(target, kind):
     ids, n_experts = {
@@ -107,7 +138,7 @@ def in_batches(layer, ids, activation, n_tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("n_tokens", [1, 64, 1024, 4096])
+@pytest.mark.parametrize("n_tokens", [1, 8, 64, 1024, 4096])
 @pytest.mark.parametrize(("name", "transposed"), [("swiglu", True), ("swiglu", False), ("clamped", False)])
 def test_model_sizes_are_accurate_and_repeat(n_tokens, name, transposed):
     """One token has four routing weights, too few to compare two rounding errors, so 16 such calls are pooled."""
@@ -154,7 +185,18 @@ def test_no_tokens(target, activation):
     torch.testing.assert_close(gradients, [torch.zeros_like(tensor) for tensor in inputs], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("n_tokens", [1, 3])
+@pytest.mark.parametrize("n_tokens", [1, 20])
+def test_no_inner_width_leaves_the_bias(target, n_tokens):
+    ids = torch.randint(0, 4, (n_tokens, 2), device=target.device)
+    x, weights, w_up, w_down, b_up, b_down = layer_inputs(target.device, torch.float32, n_tokens)
+    inputs = x, weights, w_up[..., :0], w_down[:, :0], b_up[:, :0], b_down
+    expected = outputs_and_gradients(loop(ids, lambda pre: pre), inputs, x)
+    torch.testing.assert_close(
+        [*outputs_and_gradients(ours(ids), inputs, x), ours(ids)(*inputs)], [*expected, expected[0]]
+    )
+
+
+@pytest.mark.parametrize("n_tokens", [1, 3, 65])
 def test_experts_that_lie_two_to_the_thirty_elements_apart(target, n_tokens, monkeypatch):
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)  # leave the pages untouched
     x, weights, *dense = layer_inputs(target.device, torch.bfloat16, n_tokens, 1, 3)[:4]
@@ -298,7 +340,7 @@ def test_errors_name_the_argument():
     x, weights, w_up, w_down, b_up, b_down = layer_inputs("cpu", torch.float32)
     ids = torch.zeros(20, 2, dtype=torch.int64)
     good = {"x": x, "expert_ids": ids, "weights": weights, "w_up": w_up, "w_down": w_down}
-    for changes, error, message in (
+    for changes, kind, message in (
         ({"x": x[None]}, ValueError, r"x: expected shape \[tokens, hidden\]"),
         ({"expert_ids": ids[:5]}, ValueError, "expert_ids: expected size 20"),
         ({"weights": weights[:, :1]}, ValueError, "weights: expected size 2"),
@@ -312,7 +354,7 @@ def test_errors_name_the_argument():
         ({"activation": 3}, TypeError, "activation"),
         ({"activation": torch.relu}, ValueError, "the result of activation: expected size 16"),
     ):
-        with pytest.raises(error, match=message):
+        with pytest.raises(kind, match=message):
             moe_experts(**{**good, **changes})
     with pytest.raises(ValueError, match=r"x: expected shape \[..., 8\]"):
         MoE(8, 4, 4, 2)(x)

@@ -1,6 +1,7 @@
 """Prepared launches, and operators that are repeated from a record."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import weakref
@@ -18,8 +19,10 @@ triton = pytest.importorskip("triton")
 from triton.backends.nvidia import driver  # noqa: E402
 
 import safe_ragged  # noqa: E402
+from safe_ragged import fused  # noqa: E402
 from safe_ragged.formats import Slices  # noqa: E402
 from safe_ragged.kernels import launch, prepared, records, tiles  # noqa: E402
+from tests.conftest import poisoned_memory  # noqa: E402
 from tests.support.accuracy import outputs_and_gradients  # noqa: E402
 from tests.support.ahead_of_time import compile_only  # noqa: E402
 from tests.support.direct import direct_launches  # noqa: E402
@@ -137,6 +140,43 @@ def test_threads_replay_on_their_own_streams(played):
         for got, one in zip(pool.map(work, calls), expected, strict=True):
             torch.testing.assert_close(got, [one.cpu()] * 20, rtol=0, atol=0)
     assert len(played) > 60
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("memory", [contextlib.nullcontext, poisoned_memory])
+@pytest.mark.parametrize(("n_tokens", "hidden", "inner"), [(100, 4096, 2048), (8192, 1024, 512), (30000, 2048, 64)])
+def test_kernels_side_by_side_give_the_bits_of_one_after_the_other(played, memory, n_tokens, hidden, inner):
+    """Either of the two may finish first. The calls take turns, so stale memory never holds the right values."""
+    calls = [fresh_call("cuda", n_tokens, hidden=hidden, inner=inner) for _ in range(2)]
+    with mock.patch.object(safe_ragged.kernels, "side_by_side", lambda matmul, mover: (matmul(), mover())):
+        expected = [never_replayed(outputs_and_gradients, *call) for call in calls]
+    with memory():
+        got = [never_replayed(outputs_and_gradients, *call) for call in calls * 3]
+        got += [outputs_and_gradients(*call) for call in calls * 3]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got += [outputs_and_gradients(*call) for call in calls * 2]
+    for _ in range(10):
+        graph.replay()
+        torch.testing.assert_close(got, expected * 8, rtol=0, atol=0)
+
+
+def test_a_mover_never_writes_where_its_neighbour_reads(kernels, played):
+    """The matmul is the last to read its rows, so they would be free for the mover if that came after it."""
+    backend = safe_ragged.kernels
+
+    def function(x, w, ids):
+        slices, _, _, row_indx = fused._sort(backend, ids, 2, None)
+        mover = functools.partial(backend.spread_tokens, x, row_indx)
+        held = [mover()]
+        product, rows = backend.side_by_side(lambda: backend.matmul(held.pop(), w, slices), mover)
+        return product, backend.combine(rows, row_indx)
+
+    x, _, w, _ = fresh_call(kernels.device, 8)[1]
+    for _ in range(3):
+        assert torch.equal(records.replay(function, (x, w, kernels.tensor([[0]] * 8)))[1], x)
+    _, first, _, mover, _ = (addresses for _, addresses in played[0].launches)
+    assert first[0] != mover[0]
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""The Triton kernels: the functions of `safe_ragged.reference`, for GPUs.
+"""The Triton kernels: the functions of `safe_ragged.reference`, for GPUs, and some shortcuts that it lacks.
 
 Every kernel follows these rules.
 
@@ -8,18 +8,20 @@ Every kernel follows these rules.
 4. No tensor is written through two arguments, and no tuple is an argument.
 5. Nothing that varies with the token count is a `constexpr`, beyond a few fixed buckets.
 6. It runs on the tensor's device, and address arithmetic that can pass 2^31 is 64-bit.
+7. Its launch depends only on the arguments' layout and the TF32 setting, so that `replay` can repeat it.
 """
 
 from .choice import topk, topk_backward
-from .few_tokens import decode, suits_decode
 from .gates import gate_backward
 from .make import make_metadata
+from .neighbours import side_by_side
 from .ragged import gated_matmul, matmul
 from .ragged_grad import weight_grad
 from .records import replay
 from .remap import remap_metadata
 from .routing import route, topk_route
-from .rows import combine, slice_sum, slot_dots, spread
+from .rows import combine, slice_sum, slot_dots, spread, spread_tokens
+from .unsorted import decode, suits_decode
 
 NAME = "triton"
 
@@ -34,9 +36,11 @@ __all__ = [
     "remap_metadata",
     "replay",
     "route",
+    "side_by_side",
     "slice_sum",
     "slot_dots",
     "spread",
+    "spread_tokens",
     "suits_decode",
     "topk",
     "topk_backward",

@@ -3,6 +3,8 @@
 The time goes into reading weights, so the tiles are narrow enough to put several programs on every processor.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -10,10 +12,9 @@ from torch import Tensor
 
 from ..formats import Gate
 from .gates import activate, pairing_of, weight_columns
-from .launch import await_inputs, cdiv, launch, strides
-from .rows import combine
+from .launch import await_inputs, cdiv, launch, power_of_two, strides
 from .slots import id_scalars, load_experts
-from .tiles import Tiles, choose_tiles
+from .tiles import Tiles, choose_tiles, is_k_major
 
 
 @triton.jit(do_not_specialize=["map_length", "n_experts"])
@@ -77,7 +78,7 @@ def slot_matmul(
     gate: Gate | None,
     *,
     tiles: Tiles | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Any]:
     """Return a row for each slot, and after the projection down (no gate) also `row_indx`.
 
     The projection down must come straight after the one up.
@@ -85,9 +86,9 @@ def slot_matmul(
     n_slots, n_out = expert_ids.numel(), w.shape[2] // 2 if gate else w.shape[2]
     tiles = tiles or choose_tiles("gated_decode" if gate else "decode", w, 1)
     out = torch.empty((n_slots, n_out), dtype=x.dtype, device=x.device)
-    row_indx = torch.empty(0 if gate else expert_ids.shape, dtype=torch.int32, device=x.device)
+    row_indx = None if gate else torch.empty(expert_ids.shape, dtype=torch.int32, device=x.device)
     launch(
-        slot_matmul_kernel, (cdiv(w.shape[2], tiles.n), n_slots), out, None if gate else row_indx, x, w, bias,
+        slot_matmul_kernel, (cdiv(w.shape[2], tiles.n), n_slots), out, row_indx, x, w, bias,
         expert_ids, expert_map, *id_scalars(expert_ids, expert_map), *x.stride(), *w.stride(), *strides(bias, 2),
         *w.shape[:2], n_out, *(gate[1:] if gate else (0.0, 0.0)), K=expert_ids.shape[1],
         BN=tiles.n, BK=tiles.k, STAGES=tiles.stages, GATE=gate.kind if gate else None, PAIRING=pairing_of(gate),
@@ -96,23 +97,64 @@ def slot_matmul(
     return out, row_indx
 
 
-def suits_decode(expert_ids: Tensor, w_up: Tensor) -> bool:
-    """Whether so few slots share an expert that reading its weights for each of them costs less than sorting."""
+@triton.jit(do_not_specialize=["map_length", "n_experts"])
+def token_matmul_kernel(
+    Out, X, W, Bias, Weights, Ids, Map, token_stride, rank_stride, map_stride, map_length,
+    w_expert_stride, w_k_stride, w_n_stride, bias_expert_stride, bias_n_stride, weight_stride, n_experts, n_in, n_out,
+    K: tl.constexpr, K_PADDED: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, ONE_STEP: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A program sums `BN` columns over all slots of the one token. Its tiles are `[BK, BN, K_PADDED]`."""
+    outputs = tl.program_id(0) * BN + tl.arange(0, BN)
+    first, slots = tl.arange(0, BK)[:, None, None], tl.arange(0, K_PADDED)[None, None, :]
+    columns = outputs.to(tl.int64)[None, :, None]
+    experts = load_experts(Ids, Map, token_stride, rank_stride, map_stride, map_length, slots, slots < K, n_experts, K)
+    kept, experts = experts >= 0, experts.to(tl.int64)
+    exists = kept & (columns < n_out)
+    Columns = W + experts * w_expert_stride + columns * w_n_stride
+    Rows = X + slots * n_in + 0 * columns  # in the shape of the weights' tile, and so in its layout
+
+    # As in `slot_matmul_kernel`, all but `X` is ready while the projection up still runs.
+    weights = tl.load(Weights + slots.to(tl.int64) * weight_stride, mask=kept, other=0).to(tl.float32)
+    w = tl.load(Columns + first.to(tl.int64) * w_k_stride, mask=exists & (first < n_in), other=0)
+    await_inputs(OVERLAP)
+    x = tl.load(Rows + first, mask=kept & (first < n_in), other=0)
+    products = tl.sum(x.to(tl.float32) * weights * w.to(tl.float32), 2)
+    if not ONE_STEP:
+        for k in tl.range(BK, n_in, BK, num_stages=1):
+            ks = k + first
+            w = tl.load(Columns + ks.to(tl.int64) * w_k_stride, mask=exists & (ks < n_in), other=0)
+            x = tl.load(Rows + ks, mask=kept & (ks < n_in), other=0)
+            products += tl.sum(x.to(tl.float32) * weights * w.to(tl.float32), 2)
+    total = tl.sum(products, 0)
+    if Bias is not None:
+        bias = tl.load(Bias + experts * bias_expert_stride + columns * bias_n_stride, mask=exists, other=0)
+        total += tl.sum(tl.sum(bias.to(tl.float32) * weights, 2), 0)
+    tl.store(Out + outputs, total, mask=outputs < n_out)
+
+
+def token_matmul(
+    hidden: Tensor, w: Tensor, bias: Tensor | None, weights: Tensor, expert_ids: Tensor, expert_map: Tensor | None
+) -> Tensor:
+    """For one token, the projection down and the sum by `weights`. It must come straight after the projection up."""
+    k, (_, n_in, n_out) = expert_ids.shape[1], w.shape
+    tiles = choose_tiles("summed_decode", w, 1)
+    out = torch.empty((1, n_out), dtype=hidden.dtype, device=hidden.device)
+    launch(
+        token_matmul_kernel, (cdiv(n_out, tiles.n), 1), out, hidden, w, bias, weights, expert_ids, expert_map,
+        *id_scalars(expert_ids, expert_map), *w.stride(), *strides(bias, 2), weights.stride(1), *w.shape,
+        K=k, K_PADDED=power_of_two(k), BN=tiles.n, BK=tiles.k, ONE_STEP=n_in <= tiles.k, num_warps=tiles.warps,
+    )  # fmt: skip
+    return out
+
+
+def suits_token(expert_ids: Tensor, w_down: Tensor) -> bool:
+    """`token_matmul` saves two microseconds, which a large layer loses again to its narrow tiles."""
+    (n_tokens, k), (_, n_in, n_out) = expert_ids.shape, w_down.shape
+    return n_tokens == 1 and k <= 8 and is_k_major(w_down) and k * n_in * n_out * w_down.element_size() <= 32e6
+
+
+def suits(expert_ids: Tensor, w_up: Tensor) -> bool:
+    """Whether so few slots share an expert that reading its weights for each of them costs least."""
     n_slots = expert_ids.numel()
     return 0 < n_slots <= 64 and (expert_ids.shape[0] == 1 or 4 * n_slots <= w_up.shape[0])
-
-
-def decode(
-    x: Tensor,
-    expert_ids: Tensor,
-    weights: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
-    b_up: Tensor | None,
-    b_down: Tensor | None,
-    expert_map: Tensor | None,
-    gate: Gate,
-) -> Tensor:
-    """The whole forward pass, in three launches."""
-    hidden, _ = slot_matmul(x, w_up, b_up, expert_ids, expert_map, gate)
-    return combine(*slot_matmul(hidden, w_down, b_down, expert_ids, expert_map, None), weights)

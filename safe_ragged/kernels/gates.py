@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats import Gate
-from .launch import await_inputs, launch, power_of_two
+from .launch import await_inputs, cdiv, launch
 
 
 def pairing_of(gate: Gate | None) -> str:
@@ -67,24 +67,25 @@ def activate(gating, linear, alpha, limit, GATE: tl.constexpr):
     return left * right
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["n_slots"])
 def gate_backward_kernel(
-    Pre, DPre, Weighted, DWeights, Grad, Weights, RowOf, weight_token_stride, weight_rank_stride, inner, alpha, limit,
-    K: tl.constexpr, GATE: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    Pre, DPre, Weighted, DWeights, Grad, Weights, RowOf, weight_token_stride, weight_rank_stride, n_slots, inner,
+    alpha, limit, K: tl.constexpr, GATE: tl.constexpr, INTERLEAVED: tl.constexpr, SLOTS: tl.constexpr,
+    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """One program for each slot."""
+    """A warp has one slot, so that its sum needs no barrier."""
     await_inputs(OVERLAP)
-    slot = tl.program_id(0).to(tl.int64)
-    row = tl.load(RowOf + slot).to(tl.int64)
-    weight = tl.load(Weights + slot // K * weight_token_stride + slot % K * weight_rank_stride).to(tl.float32)
-    products = tl.zeros([BLOCK], tl.float32)
-    for start in range(0, tl.where(row >= 0, inner, 0), BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        pairs = 2 * start + tl.arange(0, 2 * BLOCK)
-        inside = columns < inner
+    slots = tl.program_id(0).to(tl.int64) * SLOTS + tl.arange(0, SLOTS)[:, None]
+    row = tl.load(RowOf + slots, mask=slots < n_slots, other=-1).to(tl.int64)
+    at = slots // K * weight_token_stride + slots % K * weight_rank_stride
+    weight = tl.load(Weights + at, mask=slots < n_slots, other=0).to(tl.float32)
+    products = tl.zeros([SLOTS, BLOCK], tl.float32)
+    for start in range(0, inner, BLOCK):
+        columns, pairs = start + tl.arange(0, BLOCK)[None, :], 2 * start + tl.arange(0, 2 * BLOCK)[None, :]
+        inside, is_pair = (row >= 0) & (columns < inner), (row >= 0) & (pairs < 2 * inner)
         if INTERLEAVED:
-            both = tl.load(Pre + row * 2 * inner + pairs, mask=pairs < 2 * inner, other=0).to(tl.float32)
-            gating, linear = tl.split(tl.reshape(both, [BLOCK, 2]))
+            both = tl.load(Pre + row * 2 * inner + pairs, mask=is_pair, other=0).to(tl.float32)
+            gating, linear = tl.split(tl.reshape(both, [SLOTS, BLOCK, 2]))
         else:
             gating = tl.load(Pre + row * 2 * inner + columns, mask=inside, other=0).to(tl.float32)
             linear = tl.load(Pre + row * 2 * inner + inner + columns, mask=inside, other=0).to(tl.float32)
@@ -101,12 +102,12 @@ def gate_backward_kernel(
                 d_gating = tl.where(gating <= limit, d_gating, 0.0)
                 d_linear = tl.where(tl.abs(linear) <= limit, d_linear, 0.0)
             if INTERLEAVED:
-                tl.store(DPre + row * 2 * inner + pairs, tl.interleave(d_gating, d_linear), mask=pairs < 2 * inner)
+                tl.store(DPre + row * 2 * inner + pairs, tl.interleave(d_gating, d_linear), mask=is_pair)
             else:
                 tl.store(DPre + row * 2 * inner + columns, d_gating, mask=inside)
                 tl.store(DPre + row * 2 * inner + inner + columns, d_linear, mask=inside)
     if DWeights is not None:
-        tl.store(DWeights + slot, tl.sum(products, 0))
+        tl.store(DWeights + slots, tl.where(row >= 0, tl.sum(products, 1, keep_dims=True), 0.0), mask=slots < n_slots)
 
 
 def gate_backward(
@@ -123,10 +124,9 @@ def gate_backward(
     d_pre = torch.empty_like(pre) if needs[0] else None
     weighted = pre.new_empty((pre.shape[0], inner)) if needs[1] else None
     d_weights = pre.new_empty(row_indx.shape, dtype=dtype) if needs[2] else None
-    block = min(power_of_two(inner, 256), 1024)
     launch(
-        gate_backward_kernel, (row_indx.numel(), 1), pre, d_pre, weighted, d_weights, grad, weights, row_indx,
-        *weights.stride(), inner, gate.alpha, gate.limit, K=row_indx.shape[1], GATE=gate.kind,
-        INTERLEAVED=gate.interleaved, BLOCK=block, num_warps=block // 256,
+        gate_backward_kernel, (cdiv(row_indx.numel(), 4), 1), pre, d_pre, weighted, d_weights, grad, weights, row_indx,
+        *weights.stride(), row_indx.numel(), inner, gate.alpha, gate.limit, K=row_indx.shape[1], GATE=gate.kind,
+        INTERLEAVED=gate.interleaved, SLOTS=4, BLOCK=256, num_warps=4,
     )  # fmt: skip
     return d_pre, weighted, d_weights

@@ -4,35 +4,17 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.ragged_tma import load_ragged, store_ragged
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton.tools.ragged_tma import store_ragged
 
 from ..formats import BLOCK_SIZES, Gate, Slices, n_blocks
 from . import rows
-from .gates import activate, pairing_of, weight_columns
+from .gates import activate, pairing_of
 from .launch import await_inputs, cdiv, strides
-from .operands import halves, locate, multiply, precision, ragged_descriptor, suits_tma
+from .operands import halves, locate, precision, ragged_descriptor, suits_tma
 from .plans import Launch, cache_by_layout
+from .product import tile_product, weight_descriptor
 from .rows import slice_span
 from .tiles import Tiles, choose_tiles, grid_size
-
-
-@triton.jit
-def _copy_w(W, expert, k, n, K_MAJOR: tl.constexpr):
-    """`[BK, BN]` of the weights, through the copy engine."""
-    if len(W.block_shape) == 4:
-        tile = tl.reshape(W.load([expert, 0, n, k]), [2 * W.block_shape[2], W.block_shape[3]]).T
-    elif K_MAJOR:
-        tile = tl.reshape(W.load([expert, n, k]), [W.block_shape[1], W.block_shape[2]]).T
-    else:
-        tile = tl.reshape(W.load([expert, k, n]), [W.block_shape[1], W.block_shape[2]])
-    return tile
-
-
-@triton.jit
-def _add_bias(tile, Bias, stride, n, n_out, PAIRING: tl.constexpr):
-    columns, exists = weight_columns(n, n_out, tile.shape[1], PAIRING)
-    return tile + tl.load(Bias + columns * stride, mask=exists, other=0).to(tl.float32)[None, :]
 
 
 @triton.jit
@@ -58,12 +40,7 @@ def matmul_kernel(
     await_inputs(OVERLAP)
     HALF: tl.constexpr = BN // 2
     OUT_BN: tl.constexpr = BN if GATE is None else HALF
-    # Only where the weights are dense along k can one copy bring both halves as one operand.
-    TWO_PRODUCTS: tl.constexpr = PAIRING == "halves" and W_TMA and not K_MAJOR
-    W_BN: tl.constexpr = HALF if TWO_PRODUCTS else BN
     tiles_n = tl.cdiv(n_out, OUT_BN)
-    steps = tl.maximum(tl.cdiv(n_in, BK), 1)
-    tl.assume(steps > 0)
 
     # Remapped block offsets do not say where their count is, so the schedule itself says where it ends.
     if PERSISTENT:
@@ -91,42 +68,15 @@ def matmul_kernel(
             # and the columns that it shares with its neighbour get the same values twice.
             n = tl.minimum(n, n_out - HALF)
 
-        if not X_TMA:
-            sources, is_row = start + tl.arange(0, BM), tl.arange(0, BM) < height
-            if Gather is not None:
-                sources = tl.load(Gather + sources, mask=is_row, other=-1)
-                is_row = (sources >= 0) & (sources < n_sources)
-            Rows = X + sources.to(tl.int64)[:, None] * x_row_stride
-        if not W_TMA:
-            columns, is_column = weight_columns(n, n_out, BN, PAIRING)
-            Columns = W + expert.to(tl.int64) * w_expert_stride + columns[None, :] * w_n_stride
-
-        total = tl.zeros([BM, W_BN], tl.float32)
-        second = tl.zeros([BM, W_BN], tl.float32)
-        for step in range(steps):
-            k = step * BK
-            ks = k + tl.arange(0, BK)
-            is_k = (ks < n_in) | EVEN_K
-            if X_TMA:
-                x = load_ragged(X, start, height, [0, k])
-            else:
-                x = tl.load(Rows + ks.to(tl.int64)[None, :] * x_k_stride, is_row[:, None] & is_k[None, :], other=0)
-            if W_TMA:
-                w = _copy_w(W, expert, k, 2 * n if PAIRING == "interleaved" else n, K_MAJOR)
-            else:
-                w = tl.load(
-                    Columns + ks.to(tl.int64)[:, None] * w_k_stride, is_k[:, None] & is_column[None, :], other=0
-                )
-            if TWO_PRODUCTS:
-                w_second = _copy_w(W, expert, k, n_out + n, K_MAJOR)
-            total = multiply(x, w, total, PRECISION)
-            if TWO_PRODUCTS:
-                second = multiply(x, w_second, second, PRECISION)
-
-        if TWO_PRODUCTS:
-            total = tl.reshape(tl.permute(tl.join(total, second), [0, 2, 1]), [BM, BN])
-        if Bias is not None:
-            total = _add_bias(total, Bias + expert.to(tl.int64) * bias_expert_stride, bias_n_stride, n, n_out, PAIRING)
+        sources, is_row = start + tl.arange(0, BM), tl.arange(0, BM) < height
+        if Gather is not None:
+            sources = tl.load(Gather + sources, mask=is_row, other=-1)
+            is_row = (sources >= 0) & (sources < n_sources)
+        total = tile_product(
+            X, W, Bias, start, height, sources, is_row, expert, n,
+            x_row_stride, x_k_stride, w_expert_stride, w_k_stride, w_n_stride, bias_expert_stride, bias_n_stride,
+            n_in, n_out, BN, BK, PAIRING, EVEN_K, PRECISION, X_TMA, W_TMA, K_MAJOR,
+        )  # fmt: skip
         left, right = halves(total)
         if GATE is None:
             _store(Out, left, start, height, n, n_out, n_out, OUT_TMA)
@@ -144,22 +94,6 @@ def matmul_kernel(
             _store(Out, activate(gating, linear, alpha, limit, GATE), start, height, n, n_out, n_out, OUT_TMA)
 
 
-def _weight_descriptor(w: Tensor, in_halves: bool, tiles: Tiles) -> TensorDescriptor | None:
-    """A descriptor of the weights as they are stored, or None if the copy engine cannot read their tiles."""
-    half, k_major = tiles.n // 2, w.stride(2) != 1
-    stored = w.mT if k_major else w
-    if not tiles.tma or not suits_tma(stored):
-        return None
-    if k_major and in_halves:
-        return TensorDescriptor.from_tensor(stored.unflatten(1, (2, -1)), [1, 2, half, tiles.k])
-    if k_major:
-        return TensorDescriptor.from_tensor(stored, [1, tiles.n, tiles.k])
-    if in_halves and (tiles.flatten or w.shape[2] // 2 * w.element_size() % 16):
-        # The second half must start on a 16-byte boundary. In a flattened loop two products would not overlap.
-        return None
-    return TensorDescriptor.from_tensor(stored, [1, tiles.k, half if in_halves else tiles.n])
-
-
 @cache_by_layout
 def _plan(
     out: Tensor,
@@ -175,7 +109,7 @@ def _plan(
 ) -> Launch:
     (n_rows, n_out), (n_matrices, n_in, _), half = out.shape, w.shape, tiles.n // 2
     pairing = pairing_of(gate)
-    w_descriptor = _weight_descriptor(w, pairing == "halves", tiles)
+    w_descriptor = weight_descriptor(w, pairing == "halves", tiles)
     x_tma = tiles.tma > 0 and not gathers and suits_tma(x)
     out_tma = tiles.tma > 1 and suits_tma(out) and n_out >= half
     described = (
@@ -233,7 +167,8 @@ def matmul(
     out = torch.empty((n_rows, w.shape[2]), dtype=x.dtype, device=x.device)
     if zero_rest:
         rows.zero_rest(out, slices, w.shape[0])
-    _run(out, None, x, w, slices, bias, gather, None, tiles or choose_tiles("matmul", w, n_rows))
+    tiles = tiles or choose_tiles("matmul" if gather is None else "gathered", w, n_rows)
+    _run(out, None, x, w, slices, bias, gather, None, tiles)
     return out
 
 

@@ -27,10 +27,10 @@ _ALIGNMENT = 512  # as PyTorch's allocator has it
 
 @dataclass(eq=False)
 class Buffer:
-    """An allocation, with the first and the last launch that uses it."""
+    """An allocation, with the first launch after it and the last that uses it. `neighbours` relies on the former."""
 
     size: int
-    first: int = -1
+    first: int
     last: int = -1
 
 
@@ -96,7 +96,7 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
         if operator.overloadpacket in _ALLOCATIONS:
-            self.buffers[_storage(result)] = Buffer(result.untyped_storage().nbytes())
+            self.buffers[_storage(result)] = Buffer(result.untyped_storage().nbytes(), len(self.launches))
         elif not (operator.is_view and isinstance(result, Tensor) and _storage(result) == _storage(args[0])):
             self.is_complete = False
         return result
@@ -110,8 +110,6 @@ class _Recorder(TorchDispatchMode):
             self.is_complete = False
             return -1, 0
         buffer.last = len(self.launches)
-        if buffer.first < 0:
-            buffer.first = buffer.last
         return buffer, tensor.data_ptr() - _storage(tensor)
 
     def add(self, compiled: Compiled, grid: tuple[int, int], arguments: Sequence[Any]) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..formats import Slices
 from .launch import await_inputs, cdiv, launch, power_of_two, strides
+from .neighbours import Neighbour, await_neighbour
 
 
 def _column_block(n_columns: int, most: int = 1024) -> int:
@@ -23,33 +24,39 @@ def slice_span(start, size, n_rows):
 @triton.jit(do_not_specialize=["n_rows"])
 def combine_kernel(
     Out, Rows, RowOf, Weights, weight_token_stride, weight_rank_stride, n_rows, n_columns,
-    K: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    K: tl.constexpr, BLOCK: tl.constexpr, BESIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP)
+    await_inputs(OVERLAP and not BESIDE)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     for j in tl.range(0, K, loop_unroll_factor=max(min(K, 8), 1)):
         row = tl.load(RowOf + token * K + j)
         kept = (row >= 0) & (row < n_rows)
-        term = tl.load(Rows + row.to(tl.int64) * n_columns + columns, mask=kept & (columns < n_columns), other=0)
+        Row = Rows + row.to(tl.int64) * n_columns  # read once, and so it should not evict the rows that are still in L2
+        term = tl.load(Row + columns, mask=kept & (columns < n_columns), other=0, eviction_policy="evict_first")
         if Weights is None:
             total += term.to(tl.float32)
         else:
             weight = tl.load(Weights + token * weight_token_stride + tl.cast(j, tl.int64) * weight_rank_stride)
             total += term.to(tl.float32) * tl.where(kept, weight.to(tl.float32), 0.0)
     tl.store(Out + token * n_columns + columns, total, mask=columns < n_columns)
+    await_neighbour(OVERLAP and BESIDE)
 
 
-def combine(rows: Tensor, row_indx: Tensor, weights: Tensor | None = None) -> Tensor:
+def combine(
+    rows: Tensor, row_indx: Tensor, weights: Tensor | None = None, *, neighbour: Neighbour | None = None
+) -> Tensor:
     """Return `[tokens, columns]`: the sum over `j` of `weights[token, j] * rows[row_indx[token, j]]`."""
     (n_tokens, k), n_columns = row_indx.shape, rows.shape[1]
     out = torch.empty((n_tokens, n_columns), dtype=rows.dtype, device=rows.device)
     block = _column_block(n_columns, 256 if n_tokens <= 128 else 1024)
+    rows, row_indx = rows.contiguous(), row_indx.contiguous()
+    beside = neighbour is not None and neighbour()
     launch(
-        combine_kernel, (n_tokens, cdiv(n_columns, block)), out, rows.contiguous(), row_indx.contiguous(), weights,
+        combine_kernel, (n_tokens, cdiv(n_columns, block)), out, rows, row_indx, weights,
         *strides(weights, 2), rows.shape[0], n_columns,
-        K=k, BLOCK=block, num_warps=block // 256,
+        K=k, BLOCK=block, BESIDE=beside, num_warps=block // 256,
     )  # fmt: skip
     return out
 
@@ -91,6 +98,36 @@ def spread(x: Tensor, gather: Tensor, scale: Tensor | None = None) -> Tensor:
     launch(
         spread_kernel, (cdiv(n_rows, 4), 1), out, x, gather.contiguous(), scale, *x.stride(), n_rows, *x.shape,
         ROWS=4, BLOCK=_column_block(n_columns), num_warps=4,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def spread_tokens_kernel(
+    Out, X, RowOf, row_stride, column_stride, n_rows, n_columns,
+    K: tl.constexpr, BLOCK: tl.constexpr, BESIDE: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP and not BESIDE)
+    token = tl.program_id(0).to(tl.int64)
+    for start in range(0, n_columns, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        values = tl.load(X + token * row_stride + columns.to(tl.int64) * column_stride, mask=columns < n_columns)
+        for j in tl.range(0, K, loop_unroll_factor=max(min(K, 8), 1)):
+            row = tl.load(RowOf + token * K + j)
+            inside = (row >= 0) & (row < n_rows) & (columns < n_columns)
+            tl.store(Out + row.to(tl.int64) * n_columns + columns, values, mask=inside)
+    await_neighbour(OVERLAP and BESIDE)
+
+
+def spread_tokens(x: Tensor, row_indx: Tensor, *, neighbour: Neighbour | None = None) -> Tensor:
+    """As in `reference`. It reads each token once, where `spread` reads it for each of its rows."""
+    (n_tokens, k), n_columns = row_indx.shape, x.shape[1]
+    out = torch.empty((n_tokens * k, n_columns), dtype=x.dtype, device=x.device)
+    block = _column_block(n_columns)
+    beside = neighbour is not None and neighbour()
+    launch(
+        spread_tokens_kernel, (n_tokens, 1), out, x, row_indx, *x.stride(), *out.shape,
+        K=k, BLOCK=block, BESIDE=beside, num_warps=block // 256,
     )  # fmt: skip
     return out
 

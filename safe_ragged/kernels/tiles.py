@@ -35,7 +35,7 @@ class Problem(NamedTuple):
     """What tiles are tuned for."""
 
     kernel: str
-    """"matmul", "gated", "weight_grad", "decode" or "gated_decode"."""
+    """Sorted: "matmul", "gathered", "gated", "weight_grad". Others: "[gated_]batch", "[gated_|summed_]decode"."""
     k_major: bool
     """Whether the weights are dense along the summed dimension, as in a transposed checkpoint."""
     rows: int
@@ -51,8 +51,14 @@ def _tables() -> dict[str, list[tuple[Problem, Tiles]]]:
 
 def _portable(problem: Problem, element_size: int) -> Tiles:
     """Tiles that fit the 64 KiB of shared memory of the smallest GPU."""
+    if (
+        problem.kernel == "summed_decode"
+    ):  # not in the table: it overlaps the kernel before, so it cannot be timed alone
+        return Tiles(1, 4, 512, 4, 1) if problem.n_in <= 512 else Tiles(1, 8, 256, 8, 1)
     if problem.kernel.endswith("decode"):
         return Tiles(1, 16, 256, 4, 1) if problem.k_major else Tiles(1, 64, 64, 4, 1)
+    if problem.kernel.endswith("batch"):
+        return Tiles(16, 64, 64, 4, 3)
     if element_size == 4:
         return Tiles(64 if problem.rows > 24 or problem.kernel == "weight_grad" else 16, 64, 32, 4, 2)
     if problem.kernel == "weight_grad" or problem.rows > 96:
@@ -70,10 +76,14 @@ def _lookup(table: str, problem: Problem, element_size: int) -> Tiles:
     return min(entries, key=distance)[1] if entries and element_size == 2 else _portable(problem, element_size)
 
 
+def is_k_major(w: Tensor) -> bool:
+    return w.stride(1) == 1 and w.stride(2) != 1
+
+
 def describe(kernel: str, w: Tensor, n_rows: int) -> Problem:
     """The problem of running `kernel` over `n_rows` rows, with weights `[slices, in, out]`."""
     rows = next((bucket for bucket in ROW_BUCKETS if n_rows <= bucket * w.shape[0]), 2 * ROW_BUCKETS[-1])
-    return Problem(kernel, w.stride(1) == 1 and w.stride(2) != 1, rows, w.shape[1], w.shape[2])
+    return Problem(kernel, is_k_major(w), rows, w.shape[1], w.shape[2])
 
 
 def choose_tiles(kernel: str, w: Tensor, n_rows: int) -> Tiles:

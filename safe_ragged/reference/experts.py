@@ -102,6 +102,14 @@ def spread(x: Tensor, gather: Tensor, scale: Tensor | None = None) -> Tensor:
     return rows.contiguous()
 
 
+def spread_tokens(x: Tensor, row_indx: Tensor) -> Tensor:
+    """Return `[tokens * k, columns]`, with `x[token]` in each row of `row_indx[token]`. Other rows mean nothing."""
+    rows = x.new_zeros((row_indx.numel(), x.shape[1]))
+    for index in row_indx.T:
+        rows[index[index >= 0]] = x[index >= 0]
+    return rows
+
+
 def slot_dots(x: Tensor, table: Tensor, index: Tensor) -> Tensor:
     """Return `[tokens, k]`, in float32 or wider: `x[token] . table[index[token, j]]`, and 0 where the index is -1."""
     x = _wide(x)

@@ -1,0 +1,37 @@
+"""Move rows while a matmul runs. One needs memory and the other tensor cores, so on Hopper they share the processors.
+
+A launcher that can be the mover takes `neighbour`. It allocates its result, calls `neighbour`, and launches at once.
+In that order its result cannot lie in memory that the matmul still reads, and nothing comes between the two kernels.
+"""
+
+from collections.abc import Callable
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+Neighbour = Callable[[], bool]
+"""Launches the matmul, and says whether there was a kernel to launch."""
+
+
+@triton.jit
+def await_neighbour(OVERLAP: tl.constexpr):
+    """Come last in a mover, in place of `await_inputs`, so that whoever waits for it waits for the matmul too."""
+    if OVERLAP:
+        if (tl.program_id(0) == tl.num_programs(0) - 1) & (tl.program_id(1) == tl.num_programs(1) - 1):
+            tl.extra.cuda.gdc_wait()
+
+
+def side_by_side(matmul: Callable[[], Tensor], mover: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
+    """Return both results. The mover must not read the matmul's.
+
+    It need not wait for its inputs, because the matmul lets it start only after its own wait.
+    """
+    products = []
+
+    def neighbour() -> bool:
+        products.append(matmul())
+        return products[0].numel() > 0
+
+    moved = mover(neighbour=neighbour)
+    return products[0], moved
