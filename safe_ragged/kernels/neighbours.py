@@ -10,6 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+# The `cache_modifier` of a mover's loads. Without a wait, nothing promises that L1 has dropped an address's old value.
+PAST_L1 = tl.constexpr(".cg")
+
 Neighbour = Callable[[], bool]
 """Launches the matmul, and says whether there was a kernel to launch."""
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..formats import Slices
 from .launch import await_inputs, cdiv, launch, power_of_two, strides
-from .neighbours import Neighbour, await_neighbour
+from .neighbours import PAST_L1, Neighbour, await_neighbour
 
 
 def _column_block(n_columns: int, most: int = 1024) -> int:
@@ -27,14 +27,16 @@ def combine_kernel(
     K: tl.constexpr, BLOCK: tl.constexpr, BESIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP and not BESIDE)
+    CACHE: tl.constexpr = PAST_L1 if BESIDE else ""
+    EVICTION: tl.constexpr = "" if BESIDE else "evict_first"  # a row is read once, and others may still be in L2
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     for j in tl.range(0, K, loop_unroll_factor=max(min(K, 8), 1)):
-        row = tl.load(RowOf + token * K + j)
+        row = tl.load(RowOf + token * K + j, cache_modifier=CACHE)
         kept = (row >= 0) & (row < n_rows)
-        Row = Rows + row.to(tl.int64) * n_columns  # read once, and so it should not evict the rows that are still in L2
-        term = tl.load(Row + columns, mask=kept & (columns < n_columns), other=0, eviction_policy="evict_first")
+        Row = Rows + row.to(tl.int64) * n_columns + columns
+        term = tl.load(Row, mask=kept & (columns < n_columns), other=0, cache_modifier=CACHE, eviction_policy=EVICTION)
         if Weights is None:
             total += term.to(tl.float32)
         else:
@@ -111,9 +113,10 @@ def spread_tokens_kernel(
     token = tl.program_id(0).to(tl.int64)
     for start in range(0, n_columns, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        values = tl.load(X + token * row_stride + columns.to(tl.int64) * column_stride, mask=columns < n_columns)
+        at = token * row_stride + columns.to(tl.int64) * column_stride
+        values = tl.load(X + at, mask=columns < n_columns, cache_modifier=PAST_L1)
         for j in tl.range(0, K, loop_unroll_factor=max(min(K, 8), 1)):
-            row = tl.load(RowOf + token * K + j)
+            row = tl.load(RowOf + token * K + j, cache_modifier=PAST_L1)
             inside = (row >= 0) & (row < n_rows) & (columns < n_columns)
             tl.store(Out + row.to(tl.int64) * n_columns + columns, values, mask=inside)
     await_neighbour(OVERLAP and BESIDE)
