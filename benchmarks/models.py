@@ -185,9 +185,9 @@ def _measure(
     model: Any, workload: Workload, steps: dict[str, Callable[[], Tensor]]
 ) -> tuple[dict[str, float], dict[str, float], dict[str, float]]:
     """Return each step's microseconds on the device and by the wall clock, and its peak GiB, where they apply."""
-    wall = compare_wall_us(steps, rounds=5, batch_us=100_000) if workload.length > 1 else {}
+    wall = compare_wall_us(steps, rounds=21, batch_us=100_000) if workload.length > 1 else {}
     peaks = {name: _peak_gib(model, step) for name, step in steps.items() if workload.context is None}
-    return compare_device_us({name: [step] for name, step in steps.items()}, rounds=5 if wall else 21), wall, peaks
+    return compare_device_us({name: [step] for name, step in steps.items()}, rounds=11 if wall else 21), wall, peaks
 
 
 def _speed_up(times: dict[str, float]) -> float:

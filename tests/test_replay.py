@@ -180,6 +180,17 @@ def test_a_mover_never_writes_where_its_neighbour_reads(kernels, played):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("n_tokens", [20, 100])
+def test_a_replay_can_be_the_first_work_of_a_thread(played, n_tokens):
+    *earlier, (layer, inputs, _) = (fresh_call("cuda", n_tokens) for _ in range(4))
+    for other_layer, other_inputs, _ in earlier:
+        other_layer(*other_inputs)
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(layer, *inputs).result(), never_replayed(layer, *inputs))
+    assert len(played) == 2
+
+
+@pytest.mark.gpu
 def test_a_profiler_hears_of_every_launch(played):
     layer, inputs, _ = fresh_call("cuda", 20)
     (*_, expected), heard = [layer(*inputs) for _ in range(3)], []
@@ -206,34 +217,32 @@ def test_buffers_that_follow_each_other_share_memory():
     assert records.pack([records.Buffer(1024, 0, 1), records.Buffer(512, 1, 2), records.Buffer(1024, 2, 3)])[1] == 1536
 
 
-def flatten(values):
-    for value in values:
-        if isinstance(value, (list, tuple)):
-            yield from flatten(value)
-        else:
-            yield value.data_ptr() if isinstance(value, torch.Tensor) else value
+def as_addresses(value):
+    if isinstance(value, (list, tuple)):
+        return [as_addresses(part) for part in value]
+    return value.data_ptr() if isinstance(value, torch.Tensor) else value
 
 
+@pytest.mark.parametrize("tma", [0, 2])
 @pytest.mark.parametrize("known", [True, False])
-def test_a_prepared_launch_gives_the_driver_what_triton_gives_it(known, monkeypatch):
+def test_a_prepared_launch_gives_the_driver_what_triton_gives_it(known, tma, monkeypatch):
     """With Triton's own Python launcher, over a stand-in for its C module."""
-    sent = []
     x, w = torch.zeros(256, 64).half(), torch.zeros(1, 64, 128).half()
     slices = Slices(*[torch.zeros(shape, dtype=torch.int32) for shape in (1, 2, (4, 16))])
     with (
         compile_only("sm_90") as compiled,
         mock.patch.object(launch, "_compile_and_run", wraps=launch._compile_and_run) as run,
     ):
-        safe_ragged.kernels.matmul(x, w, slices, tiles=tiles.Tiles(64, 64, 64, 4, 2, tma=2))
+        safe_ragged.kernels.matmul(x, w, slices, tiles=tiles.Tiles(64, 64, 64, 4, 2, tma=tma))
         kernel, grid, arguments, constants = run.call_args.args
 
     def encode(*fields):
-        return str(fields)
+        return f"map of {fields}"
 
-    module = mock.Mock(launch=lambda *arguments: sent.append(list(flatten(arguments))))
+    module = mock.Mock()
     module.fill_tma_descriptor = module.fill_tma_descriptor_tiled = encode
     monkeypatch.setattr(triton.runtime.driver, "_active", SimpleNamespace(utils=module))
-    monkeypatch.setattr(prepared, "_KNOWN_WRAPPER", known and prepared._KNOWN_WRAPPER)
+    monkeypatch.setattr(prepared, "_KNOWN_WRAPPERS", known and prepared._KNOWN_WRAPPERS)
     for name in ("compile_module_from_src", "library_dirs", "annotate_arguments", "make_kernel_signature"):
         monkeypatch.setattr(driver, name, lambda *arguments, **options: module, raising=False)
     launcher = driver.CudaLauncher(compiled[0].src, compiled[0].metadata)
@@ -248,6 +257,7 @@ def test_a_prepared_launch_gives_the_driver_what_triton_gives_it(known, monkeypa
             argument = other if tensor is argument else prepared.descriptor_of(vars(argument), other)
         moved.append(argument)
     launcher(*grid, 1, 9, *found.handles, *moved, *found.constexprs)
-    ready.run(9, addresses)
-    assert sent[0] == sent[1] and sum(isinstance(value, str) and value[0] == "(" for value in sent[0]) == 3
-    assert (ready.launcher is not launcher) == prepared._KNOWN_WRAPPER
+    ready.launcher(*ready.fill(9, addresses))
+    theirs, mine = (as_addresses(call.args) for call in module.launch.call_args_list)
+    assert mine == theirs and str(mine).count("map of") == (3 if tma else 0)
+    assert (ready.launcher is not launcher) == prepared._KNOWN_WRAPPERS

@@ -82,6 +82,7 @@ class Compiled:
 class _ThisThread(threading.local):
     recorder: Any = None
     """Set while `replay` records a call."""
+    has_context = False
 
 
 this_thread = _ThisThread()
@@ -98,6 +99,10 @@ def is_direct(tensor: Tensor) -> bool:
 
 
 def current_stream(tensor: Tensor) -> int:
+    """For a tensor on the current device. A new thread gets its CUDA context here, which descriptors need."""
+    if not this_thread.has_context:
+        torch.cuda.set_device(tensor.device)
+        this_thread.has_context = True
     return torch._C._cuda_getCurrentRawStream(tensor.get_device())
 
 

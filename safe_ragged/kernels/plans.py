@@ -55,7 +55,7 @@ class Launch:
                 addresses.append(address := tensor.data_ptr())
                 key += tensor.dtype, address & 15
         if found := self.variants.get(variant := tuple(key)):
-            found.run(current_stream(first), addresses)
+            found.launcher(*found.fill(current_stream(first), addresses))
         else:
             self._launch(tensors, variant)
 

@@ -13,9 +13,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .launch import Compiled
 
-# Triton's launcher encodes each TMA descriptor anew, which takes longer than the launch. These releases are known to do
-# so in a wrapper that can be left out. Any other gets its descriptors the usual way.
-_KNOWN_WRAPPER = tuple(triton.__version__.split(".")[:2]) in [("3", minor) for minor in "6789"]
+# Triton's launcher is a C function inside two Python wrappers, which take longer than the launch, most of all to encode
+# TMA descriptors. These releases are known to work without them. Any other is called the usual way.
+_KNOWN_WRAPPERS = tuple(triton.__version__.split(".")[:2]) in [("3", minor) for minor in "6789"]
+_NEEDS_WRAPPERS = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
 _STREAM_AT = 3
 
 Encoder = Callable[[int], Sequence[Any]]
@@ -29,9 +30,19 @@ def descriptor_of(fields: dict[str, Any], base: Any) -> TensorDescriptor:
     return descriptor
 
 
-def _encoder(descriptor: TensorDescriptor, expand: Callable[[TensorDescriptor], Sequence[Any]]) -> Encoder:
+def _encoder(descriptor: TensorDescriptor, layout: dict[str, Any] | None) -> Encoder:
+    """Without the `layout` that the kernel was compiled for, the descriptor stays whole."""
     fields, dtype = vars(descriptor) | {"base": None}, descriptor.base.dtype  # it must not keep the tensor alive
-    return lambda address: expand(descriptor_of(fields, SimpleNamespace(dtype=dtype, data_ptr=lambda: address)))
+
+    def encode(address: int) -> Sequence[Any]:
+        moved = descriptor_of(fields, SimpleNamespace(dtype=dtype, data_ptr=lambda: address))
+        if layout is None:
+            return [moved]
+        from triton.backends.nvidia.driver import make_tensordesc_arg
+
+        return make_tensordesc_arg(*(moved, layout, None)[: make_tensordesc_arg.__code__.co_argcount])
+
+    return encode
 
 
 @functools.lru_cache(maxsize=8192)
@@ -40,35 +51,40 @@ def _encode(encoder: Encoder, address: int) -> Any:
     return encoder(address)[0]
 
 
-def _expand(layout: dict[str, Any], descriptor: TensorDescriptor) -> Sequence[Any]:
-    from triton.backends.nvidia.driver import make_tensordesc_arg
-
-    return make_tensordesc_arg(*(descriptor, layout, None)[: make_tensordesc_arg.__code__.co_argcount])
-
-
-def _unwrap(compiled: Compiled, descriptors: list[TensorDescriptor]) -> tuple[Any, list[Encoder]]:
-    """Return a launcher, and how to pass it each descriptor."""
-    launcher, layouts = compiled.launcher, getattr(compiled.binary.metadata, "tensordesc_meta", None)
-    wrapper = getattr(launcher, "launch", None)
-    if _KNOWN_WRAPPER and layouts and inspect.isfunction(wrapper):
-        if (inner := inspect.getclosurevars(wrapper).nonlocals.get("launcher")) is not None:
-            launcher = copy.copy(launcher)
-            launcher.launch = inner
-            pairs = zip(descriptors, layouts, strict=True)
-            return launcher, [_encoder(descriptor, functools.partial(_expand, layout)) for descriptor, layout in pairs]
-    return launcher, [_encoder(descriptor, lambda whole: [whole]) for descriptor in descriptors]
+def _unwrap(launcher: Any, head: list[Any]) -> tuple[Any, list[Any]]:
+    """Return the C function, and what the wrappers make of `head`, the arguments before the kernel's."""
+    sent: list[Any] = []
+    probe = copy.copy(launcher)
+    probe.launch = lambda *arguments: sent.extend(arguments)
+    probe(*head)
+    inner = launcher.launch
+    return inspect.getclosurevars(inner).nonlocals["launcher"] if inspect.isfunction(inner) else inner, sent
 
 
 class Prepared:
     """A launch of `compiled` with these `arguments`, but for where their tensors lie. It holds on to no tensor."""
 
     def __init__(self, compiled: Compiled, grid: tuple[int, int], arguments: Sequence[Any]) -> None:
-        self.launcher, encoders = _unwrap(compiled, [a for a in arguments if isinstance(a, TensorDescriptor)])
-        self.arguments: list[Any] = [*grid, 1, None, *compiled.handles]
+        self.launcher, self.head = compiled.launcher, [*grid, 1, None, *compiled.handles]
+        layouts = list(getattr(compiled.binary.metadata, "tensordesc_meta", None) or [])
+        is_unwrapped = (
+            _KNOWN_WRAPPERS
+            and hasattr(self.launcher, "launch")
+            and not any(getattr(self.launcher, name, False) for name in _NEEDS_WRAPPERS)
+            and len(layouts) == sum(isinstance(argument, TensorDescriptor) for argument in arguments)
+        )
+        if is_unwrapped:
+            self.launcher, self.head = _unwrap(self.launcher, self.head)
+        self.is_nested = self.head[-1] == ()  # after Triton 3.6, the C function takes the kernel's arguments as one
+        if self.is_nested:
+            self.head.pop()
+
+        self.arguments: list[Any] = []
         self.places: list[tuple[int, Encoder | None]] = []
         for argument in arguments:
             if isinstance(argument, TensorDescriptor):
-                self.places.append((len(self.arguments), encoder := encoders.pop(0)))
+                encoder = _encoder(argument, layouts.pop(0) if is_unwrapped else None)
+                self.places.append((len(self.arguments), encoder))
                 self.arguments += encoder(argument.base.data_ptr())
             elif isinstance(argument, Tensor):
                 self.places.append((len(self.arguments), None))
@@ -77,10 +93,10 @@ class Prepared:
                 self.arguments.append(argument)
         self.arguments += compiled.constexprs
 
-    def run(self, stream: int, addresses: Sequence[int]) -> None:
-        """`addresses` has one for each tensor and descriptor, aligned as the first ones were."""
-        arguments = self.arguments.copy()
-        arguments[_STREAM_AT] = stream
+    def fill(self, stream: int, addresses: Sequence[int]) -> tuple[Any, ...]:
+        """The arguments of `launcher`. There is an address for each tensor and descriptor, aligned as at first."""
+        head, arguments = self.head.copy(), self.arguments.copy()
+        head[_STREAM_AT] = stream
         for (at, encoder), address in zip(self.places, addresses, strict=True):
             arguments[at] = address if encoder is None else _encode(encoder, address)
-        self.launcher(*arguments)
+        return (*head, tuple(arguments)) if self.is_nested else (*head, *arguments)

@@ -5,6 +5,7 @@ call with one layout is recorded, and later ones only allocate and launch. A cal
 such as a copy or an assertion, is never replayed.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -47,7 +48,7 @@ def pack(buffers: Sequence[Buffer]) -> tuple[dict[Buffer, int], int]:
     return {buffer: span[0] for buffer, span in spans.items()}, max([span[1] for span in spans.values()], default=0)
 
 
-@dataclass
+@dataclass(eq=False)
 class Record:
     """An address in it is an offset from a base. The bases are the input tensors, the outputs, the scratch, and 0."""
 
@@ -60,10 +61,19 @@ class Record:
         empty, stream = allocator(inputs[0]), current_stream(inputs[0])
         outputs = [empty(*layout) for layout in self.outputs]
         scratch = empty((self.scratch_bytes,), (1,), torch.uint8)
-        bases = [*[tensor.data_ptr() for tensor in (*inputs, *outputs, scratch)], 0]
-        for prepared, addresses in self.launches:
-            prepared.run(stream, [bases[base] + offset for base, offset in addresses])
+        bases = [tensor.data_ptr() for tensor in (*inputs, *outputs, scratch)]
+        for launcher, arguments in _fill(self, stream, *bases, 0):
+            launcher(*arguments)
         return self.sequence(outputs)
+
+
+@functools.lru_cache(maxsize=CACHED_PLANS)
+def _fill(record: Record, stream: int, *bases: int) -> list[tuple[Any, tuple[Any, ...]]]:
+    """In a loop over steps of one size, each layer meets the same addresses again."""
+    return [
+        (prepared.launcher, prepared.fill(stream, [bases[base] + offset for base, offset in addresses]))
+        for prepared, addresses in record.launches
+    ]
 
 
 def _storage(tensor: Tensor) -> int:
