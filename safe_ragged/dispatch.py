@@ -17,8 +17,8 @@ from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
 
 from . import reference
+from .formats import PLAIN_TYPES
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
@@ -90,7 +90,7 @@ def is_plain_eager(*tensors: Tensor | None) -> bool:
     ):
         return False
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_neg()):
+        if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.is_meta or tensor.is_neg()):
             return False
     return True
 

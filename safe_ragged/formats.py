@@ -25,6 +25,9 @@ MAX_TOPK_EXPERTS = 2**14
 # Eager calls are bound by host time, so what follows from their sizes is kept.
 CACHED_PLANS = 1024
 
+# Any other subclass of `Tensor` may hold no values, or want to see each operation.
+PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+
 _Result = TypeVar("_Result")
 
 
@@ -86,7 +89,7 @@ def empty_routing(n_tokens: int, k: int, n_experts: int, empty: Allocator) -> Ro
         empty((layout_for_rows(n_experts, n_tokens * k).numel,), (1,), torch.int32),
         empty(slots, (1,), torch.int32),
         empty(slots, (1,), torch.int32),
-        empty((n_tokens, k), (k or 1, 1), torch.int32),
+        empty((n_tokens, k), (max(k, 1) if type(k) is int else torch.sym_max(k, 1), 1), torch.int32),
     )
 
 

@@ -21,6 +21,8 @@ from .operators import define, fake_gradients, place_gradients
 from .reference.routing import local_ids
 
 _N_DIFFERENTIABLE = 6
+# What the backward pass may add to its peak memory, to move rows beside its matmuls.
+_MOST_BYTES_FOR_OVERLAP = 2**28
 
 
 def _sort(
@@ -72,6 +74,25 @@ def _both(
     return matmul() if needs[0] else None, mover() if needs[1] else None
 
 
+def _back_through_up(
+    backend: Any, d_pre: Any, x: Tensor, w_up: Tensor, slices: Slices, row_indx: Tensor, need_x: bool, need_w_up: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of `x` and `w_up`. Each takes `[rows, hidden]` on the way, and together they hold both at once."""
+    d_rows, x_rows = _both(
+        backend,
+        partial(backend.matmul, d_pre, w_up.mT, slices),
+        partial(backend.spread_tokens, x, row_indx),
+        (need_x, need_w_up),
+    )
+    d_w_up, d_x = _both(
+        backend,
+        partial(backend.weight_grad, x_rows, d_pre, slices, w_up),
+        partial(backend.combine, d_rows, row_indx),
+        (need_w_up, need_x),
+    )
+    return d_x, d_w_up
+
+
 @replayed
 def _experts_backward(
     grad: Tensor,
@@ -94,6 +115,8 @@ def _experts_backward(
     need_pre = need_x or need_w_up or need_b_up
     slices, scatter_indx, gather_indx, row_indx = _sort(backend, expert_ids, n_experts, expert_map)
     d_w_down = d_b_up = d_b_down = d_pre = d_weights = weighted = None
+    if grad.stride(1) != 1:  # as after `sum`; the matmul would load it element by element
+        grad = grad.contiguous()
 
     d_hidden, grad_rows = _both(
         backend,
@@ -118,18 +141,11 @@ def _experts_backward(
         d_b_down = backend.slice_sum(grad_rows, slices.sizes, slices.offs, scale=row_weights(weights, scatter_indx))
     del grad_rows, d_hidden, weighted  # before the next rows of that size are allocated
 
-    d_rows, x_rows = _both(
-        backend,
-        partial(backend.matmul, d_pre, w_up.mT, slices),
-        partial(backend.spread_tokens, x, row_indx),
-        (need_x, need_w_up),
-    )
-    d_w_up, d_x = _both(
-        backend,
-        partial(backend.weight_grad, x_rows, d_pre, slices, w_up),
-        partial(backend.combine, d_rows, row_indx),
-        (need_w_up, need_x),
-    )
+    back = partial(_back_through_up, backend, d_pre, x, w_up, slices, row_indx)
+    if backend.NAME == "triton" and x.nbytes * row_indx.shape[1] <= _MOST_BYTES_FOR_OVERLAP:
+        d_x, d_w_up = back(need_x, need_w_up)
+    else:
+        d_x, d_w_up = back(need_x, False)[0], back(False, need_w_up)[1]
     if need_b_up:
         d_b_up = backend.slice_sum(d_pre, slices.sizes, slices.offs)
     return [gradient for gradient in (d_x, d_weights, d_w_up, d_w_down, d_b_up, d_b_down) if gradient is not None]

@@ -55,6 +55,17 @@ def test_every_kernel_compiles_ahead_of_time(gpu):
     assert max(kernel.metadata.shared for kernel in compiled) <= GPUS[gpu][1]
 
 
+def test_a_kernel_beside_a_matmul_reads_past_l1_and_waits_last():
+    with compile_only("sm_90") as compiled:
+        expert_layer(4096)
+    codes = [(kernel.name, kernel.asm["ptx"]) for kernel in compiled if "griddepcontrol" in kernel.asm["ptx"]]
+    movers = [(name, code) for name, code in codes if code.find("ld.global") < code.find("griddepcontrol.wait")]
+    assert [name for name, _ in movers] == ["spread_tokens_kernel", "spread_tokens_kernel", "combine_kernel"]
+    for _, code in movers:
+        assert code.count("ld.global") == code.count("ld.global.cg") and "launch_dependents" not in code
+        assert code.rfind("st.global") < code.find("griddepcontrol.wait")
+
+
 def test_row_counts_cause_no_compilation():
     with compile_only("sm_90") as compiled:
         for rows in (0, 1, 2, 3, 31, 32, 33, 64, 257, 1000, 10**6):

@@ -206,6 +206,14 @@ def test_experts_that_lie_two_to_the_thirty_elements_apart(target, n_tokens, mon
     assert torch.equal(run(x, weights, *far), run(x, weights, *dense))
 
 
+def test_the_gradient_may_have_any_strides(target):
+    layer = ours(torch.randint(-1, 4, (20, 2), device=target.device))
+    inputs = layer_inputs(target.device, torch.bfloat16)
+    for grad in (inputs[0][:1, :1].expand(20, 32), inputs[0][:1].expand(20, 32), inputs[0].T.contiguous().T):
+        expected = outputs_and_gradients(layer, inputs, grad.contiguous())
+        torch.testing.assert_close(outputs_and_gradients(layer, inputs, grad), expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("wanted", range(6))
 def test_one_gradient_alone(target, wanted):
     ids = torch.randint(-1, 4, (20, 2), device=target.device)

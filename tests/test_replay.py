@@ -161,13 +161,14 @@ def test_kernels_side_by_side_give_the_bits_of_one_after_the_other(played, memor
         torch.testing.assert_close(got, expected * 8, rtol=0, atol=0)
 
 
-def test_a_mover_never_writes_where_its_neighbour_reads(kernels, played):
+@pytest.mark.parametrize("name", ["spread_tokens", "combine"])
+def test_a_mover_never_writes_where_its_neighbour_reads(kernels, played, name):
     """The matmul is the last to read its rows, so they would be free for the mover if that came after it."""
     backend = safe_ragged.kernels
 
     def function(x, w, ids):
         slices, _, _, row_indx = fused._sort(backend, ids, 2, None)
-        mover = functools.partial(backend.spread_tokens, x, row_indx)
+        mover = functools.partial(getattr(backend, name), x, row_indx)
         held = [mover()]
         product, rows = backend.side_by_side(lambda: backend.matmul(held.pop(), w, slices), mover)
         return product, backend.combine(rows, row_indx)
@@ -177,6 +178,25 @@ def test_a_mover_never_writes_where_its_neighbour_reads(kernels, played):
         assert torch.equal(records.replay(function, (x, w, kernels.tensor([[0]] * 8)))[1], x)
     _, first, _, mover, _ = (addresses for _, addresses in played[0].launches)
     assert first[0] != mover[0]
+
+
+def test_large_calls_trade_no_memory_for_speed(kernels, played, monkeypatch):
+    call = fresh_call(kernels.device, 5)
+    expected = never_replayed(outputs_and_gradients, *call)
+    monkeypatch.setattr(records, "_MOST_SCRATCH", 0)
+    monkeypatch.setattr(fused, "_MOST_BYTES_FOR_OVERLAP", 0)
+    with mock.patch.object(safe_ragged.kernels, "side_by_side", wraps=safe_ragged.kernels.side_by_side) as pairs:
+        torch.testing.assert_close([outputs_and_gradients(*call) for _ in range(3)], [expected] * 3, rtol=0, atol=0)
+    assert not played and pairs.call_count == 3  # the first pair of each pass, which adds no memory
+
+
+@pytest.mark.parametrize("kind", [torch.nn.Parameter, type("Tagged", (torch.Tensor,), {})])
+def test_saved_tensors_may_come_back_as_a_subclass(kernels, played, kind):
+    call = fresh_call(kernels.device, 5)
+    expected = never_replayed(outputs_and_gradients, *call)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: torch.Tensor._make_subclass(kind, t)):
+        for _ in range(3):
+            assert all(map(torch.equal, outputs_and_gradients(*call), expected))
 
 
 @pytest.mark.gpu
@@ -260,4 +280,5 @@ def test_a_prepared_launch_gives_the_driver_what_triton_gives_it(known, tma, mon
     ready.launcher(*ready.fill(9, addresses))
     theirs, mine = (as_addresses(call.args) for call in module.launch.call_args_list)
     assert mine == theirs and str(mine).count("map of") == (3 if tma else 0)
+    assert ready.compiled is found
     assert (ready.launcher is not launcher) == prepared._KNOWN_WRAPPERS

@@ -266,3 +266,11 @@ def test_upstreams_matmul_takes_our_routing(upstream, n_tokens):
 def test_errors_name_the_argument(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_either_size_of_the_ids_may_be_unknown_to_the_compiler(device, dim):
+    ids = torch.randint(0, 4, (5, 3), device=device)
+    torch._dynamo.decorators.mark_unbacked(ids, dim)
+    compiled = torch.compile(lambda ids: route(ids, 4).row_indx, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(ids), route(ids, 4).row_indx)

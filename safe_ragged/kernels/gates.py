@@ -69,7 +69,7 @@ def activate(gating, linear, alpha, limit, GATE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["n_slots"])
 def gate_backward_kernel(
-    Pre, DPre, Weighted, DWeights, Grad, Weights, RowOf, weight_token_stride, weight_rank_stride, n_slots, inner,
+    RowOf, Pre, DPre, Weighted, DWeights, Grad, Weights, weight_token_stride, weight_rank_stride, n_slots, inner,
     alpha, limit, K: tl.constexpr, GATE: tl.constexpr, INTERLEAVED: tl.constexpr, SLOTS: tl.constexpr,
     BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -125,7 +125,7 @@ def gate_backward(
     weighted = pre.new_empty((pre.shape[0], inner)) if needs[1] else None
     d_weights = pre.new_empty(row_indx.shape, dtype=dtype) if needs[2] else None
     launch(
-        gate_backward_kernel, (cdiv(row_indx.numel(), 4), 1), pre, d_pre, weighted, d_weights, grad, weights, row_indx,
+        gate_backward_kernel, (cdiv(row_indx.numel(), 4), 1), row_indx, pre, d_pre, weighted, d_weights, grad, weights,
         *weights.stride(), row_indx.numel(), inner, gate.alpha, gate.limit, K=row_indx.shape[1], GATE=gate.kind,
         INTERLEAVED=gate.interleaved, SLOTS=4, BLOCK=256, num_warps=4,
     )  # fmt: skip

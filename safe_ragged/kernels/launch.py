@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..formats import PLAIN_TYPES
+
 
 class Hardware(NamedTuple):
     """What the launchers need to know of a device."""
@@ -90,7 +92,7 @@ this_thread = _ThisThread()
 
 def is_direct(tensor: Tensor) -> bool:
     """Whether a launch for `tensor` may go straight to Triton's launcher, as one of Inductor does."""
-    if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
+    if type(tensor) not in PLAIN_TYPES:
         return False
     if not tensor.is_cuda or torch.version.hip or tensor.get_device() != torch._C._cuda_getDevice():
         return False
@@ -98,11 +100,16 @@ def is_direct(tensor: Tensor) -> bool:
     return not getattr(hooks, "calls", hooks)  # no profiler listens
 
 
-def current_stream(tensor: Tensor) -> int:
-    """For a tensor on the current device. A new thread gets its CUDA context here, which descriptors need."""
-    if not this_thread.has_context:
+def _enter_context(tensor: Tensor) -> None:
+    """A new thread has no CUDA context, and Triton encodes descriptors before it sees to that."""
+    if not this_thread.has_context and tensor.is_cuda:
         torch.cuda.set_device(tensor.device)
         this_thread.has_context = True
+
+
+def current_stream(tensor: Tensor) -> int:
+    """For a tensor on the current device."""
+    _enter_context(tensor)
     return torch._C._cuda_getCurrentRawStream(tensor.get_device())
 
 
@@ -133,6 +140,7 @@ def launch(
         return None
     if not is_direct(output):
         with torch.cuda.device_of(output):
+            _enter_context(output)
             _compile_and_run(kernel, grid, arguments, _with_overlap(kernel, output.device, follows, constants))
         if this_thread.recorder:
             this_thread.recorder.is_complete = False
@@ -140,6 +148,7 @@ def launch(
     # Finding the compiled kernel here halves the host time of a launch.
     key = (kernel.fn, output.get_device(), follows, *map(_variant, arguments), *constants.values())
     if (found := _compiled.get(key)) is None:
+        _enter_context(output)
         constants = _with_overlap(kernel, output.device, follows, constants)
         binary = _compile_and_run(kernel, grid, arguments, constants)
         found = _compiled[key] = Compiled(binary, [constants[name] for name in kernel.arg_names[len(arguments) :]])

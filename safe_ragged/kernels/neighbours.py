@@ -26,7 +26,7 @@ def await_neighbour(OVERLAP: tl.constexpr):
 
 
 def side_by_side(matmul: Callable[[], Tensor], mover: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
-    """Return both results. The mover must not read the matmul's.
+    """Return both results. The mover must not read the matmul's, and that must launch a kernel unless it is empty.
 
     It need not wait for its inputs, because the matmul lets it start only after its own wait.
     """

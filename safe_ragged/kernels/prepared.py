@@ -65,6 +65,7 @@ class Prepared:
     """A launch of `compiled` with these `arguments`, but for where their tensors lie. It holds on to no tensor."""
 
     def __init__(self, compiled: Compiled, grid: tuple[int, int], arguments: Sequence[Any]) -> None:
+        self.compiled = compiled  # from 3.8 on, Triton unloads a kernel that nothing refers to
         self.launcher, self.head = compiled.launcher, [*grid, 1, None, *compiled.handles]
         layouts = list(getattr(compiled.binary.metadata, "tensordesc_meta", None) or [])
         is_unwrapped = (

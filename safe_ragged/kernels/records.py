@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..formats import CACHED_PLANS
+from ..formats import CACHED_PLANS, PLAIN_TYPES
 from .launch import Compiled, current_stream, is_direct, this_thread
 from .operands import precision
 from .plans import allocator, layout_key
@@ -24,6 +24,8 @@ from .prepared import Prepared
 _aten = torch.ops.aten
 _ALLOCATIONS = (_aten.empty, _aten.empty_strided, _aten.empty_like, _aten.new_empty)
 _ALIGNMENT = 512  # as PyTorch's allocator has it
+# A replay holds all its memory from start to end. A call that needs more than this keeps the device busy in any case.
+_MOST_SCRATCH = 2**29
 
 
 @dataclass(eq=False)
@@ -143,7 +145,7 @@ class _Recorder(TorchDispatchMode):
             for prepared, addresses in self.launches
         ]
         outputs = [(tuple(result.shape), result.stride(), result.dtype) for result in results]
-        return Record(type(results), outputs, size, launches) if self.is_complete else None
+        return Record(type(results), outputs, size, launches) if self.is_complete and size <= _MOST_SCRATCH else None
 
 
 _records: dict[tuple[Any, ...], Record | Literal["seen", "refused"]] = {}
@@ -151,9 +153,9 @@ _records: dict[tuple[Any, ...], Record | Literal["seen", "refused"]] = {}
 
 def replay(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     """Return `function(*arguments)`, a tuple or list of new tensors. The first argument is a tensor of the matmuls."""
-    if not is_direct(arguments[0]):
-        return function(*arguments)
     inputs = [argument for argument in arguments if isinstance(argument, Tensor)]
+    if not is_direct(inputs[0]) or not PLAIN_TYPES.issuperset(map(type, inputs)):
+        return function(*arguments)
     key = function, precision(arguments[0]), layout_key(arguments)
     record = _records.get(key)
     if type(record) is Record:

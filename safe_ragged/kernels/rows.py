@@ -40,7 +40,8 @@ def combine_kernel(
         if Weights is None:
             total += term.to(tl.float32)
         else:
-            weight = tl.load(Weights + token * weight_token_stride + tl.cast(j, tl.int64) * weight_rank_stride)
+            at = token * weight_token_stride + tl.cast(j, tl.int64) * weight_rank_stride
+            weight = tl.load(Weights + at, cache_modifier=CACHE)
             total += term.to(tl.float32) * tl.where(kept, weight.to(tl.float32), 0.0)
     tl.store(Out + token * n_columns + columns, total, mask=columns < n_columns)
     await_neighbour(OVERLAP and BESIDE)

@@ -95,7 +95,7 @@ def batch_matmul(
     *,
     tiles: Tiles | None = None,
 ) -> tuple[Tensor, Any]:
-    """As `few_tokens.slot_matmul`, but that only the rows in `row_indx` are written."""
+    """As `few_tokens.slot_matmul`, except that only the rows in `row_indx` are written."""
     tiles = tiles or choose_tiles("gated_batch" if gate else "batch", w, power_of_two(len(expert_ids), 16) * len(w))
     out = torch.empty((expert_ids.numel(), w.shape[2] // 2 if gate else w.shape[2]), dtype=x.dtype, device=x.device)
     row_indx = None if gate else torch.empty(expert_ids.shape, dtype=torch.int32, device=x.device)

@@ -51,9 +51,8 @@ def _tables() -> dict[str, list[tuple[Problem, Tiles]]]:
 
 def _portable(problem: Problem, element_size: int) -> Tiles:
     """Tiles that fit the 64 KiB of shared memory of the smallest GPU."""
-    if (
-        problem.kernel == "summed_decode"
-    ):  # not in the table: it overlaps the kernel before, so it cannot be timed alone
+    # It overlaps the kernel before, so the tuner cannot time it alone.
+    if problem.kernel == "summed_decode":
         return Tiles(1, 4, 512, 4, 1) if problem.n_in <= 512 else Tiles(1, 8, 256, 8, 1)
     if problem.kernel.endswith("decode"):
         return Tiles(1, 16, 256, 4, 1) if problem.k_major else Tiles(1, 64, 64, 4, 1)

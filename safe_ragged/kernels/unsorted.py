@@ -8,7 +8,8 @@ from .rows import combine
 
 
 def suits_decode(expert_ids: Tensor, w_up: Tensor) -> bool:
-    return few_tokens.suits(expert_ids, w_up) or small_batch.suits(expert_ids, w_up)
+    """The projection down relies on the wait of the one up, so that must not be empty."""
+    return w_up.shape[2] > 0 and (few_tokens.suits(expert_ids, w_up) or small_batch.suits(expert_ids, w_up))
 
 
 def decode(
