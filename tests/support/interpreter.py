@@ -8,7 +8,7 @@ PyTorch, which is why it is not part of the library.
 
 import contextlib
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest import mock
 
 import numpy as np
@@ -125,6 +125,7 @@ def interpret():
     """
     log = Log()
     load, store = _Builder.create_masked_load, _Builder.create_masked_store
+    builder = interpreter.interpreter_builder
 
     def launch(kernel, *args, grid, warmup, **kwargs):
         values = [value.base if hasattr(value, "block_shape") else value for value in (*args, *kwargs.values())]
@@ -151,6 +152,8 @@ def interpret():
             mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
             # `store_ragged` adds a shape to a list, which only the compiler allows.
             mock.patch.object(tl.tuple, "__radd__", lambda self, other: [*other, *self], create=True),
+            # Outside debug mode, Triton tests each integer operation for overflow and then drops the answer.
+            mock.patch.object(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug)),
             *_bfloat16_patches(),
         ):
             stack.enter_context(patch)
