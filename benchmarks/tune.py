@@ -1,4 +1,4 @@
-"""Make the tile table for this GPU, in safe_ragged/kernels/tiles.json. It takes about two minutes on 16 cores.
+"""Make the tile table for this GPU, in safe_ragged/kernels/gemm/tiles.json. It takes about two minutes on 16 cores.
 
 Every candidate is compiled and checked against the PyTorch path in parallel processes. Then the candidates for each
 problem are timed in turn, and the fastest is kept.
@@ -13,8 +13,10 @@ import torch
 
 from safe_ragged import kernels, reference, route
 from safe_ragged.formats import Gate, Slices
-from safe_ragged.kernels import few_tokens, launch, small_batch, tiles
-from safe_ragged.kernels.tiles import Problem, Tiles
+from safe_ragged.kernels.decoding import few_tokens, small_batch
+from safe_ragged.kernels.gemm import tiles
+from safe_ragged.kernels.gemm.tiles import Problem, Tiles
+from safe_ragged.kernels.runtime import launch
 from safe_ragged.reference.gates import apply_gate
 from tests.support.accuracy import assert_agree
 

@@ -11,17 +11,17 @@ Every kernel follows these rules.
 7. Its launch depends only on the arguments' layout and the TF32 setting, so that `replay` can repeat it.
 """
 
-from .choice import topk, topk_backward
+from .decoding import decode, suits_decode
 from .gates import gate_backward
-from .make import make_metadata
-from .neighbours import side_by_side
-from .ragged import gated_matmul, matmul
-from .ragged_grad import weight_grad
-from .records import replay
-from .remap import remap_metadata
+from .gemm.ragged import gated_matmul, matmul
+from .gemm.weight_grad import weight_grad
+from .metadata.make import make_metadata
+from .metadata.remap import remap_metadata
 from .routing import route, topk_route
+from .routing.topk import topk, topk_backward
 from .rows import combine, slice_sum, slot_dots, spread, spread_tokens
-from .unsorted import decode, suits_decode
+from .runtime.dependent import side_by_side
+from .runtime.records import replay
 
 NAME = "triton"
 

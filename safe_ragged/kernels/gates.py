@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats import Gate
-from .launch import await_inputs, cdiv, launch
+from .runtime.launch import await_inputs, cdiv, launch
 
 
 def pairing_of(gate: Gate | None) -> str:

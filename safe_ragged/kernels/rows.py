@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats import Slices
-from .launch import await_inputs, cdiv, launch, power_of_two, strides
-from .neighbours import PAST_L1, Neighbour, await_neighbour
+from .runtime.dependent import PAST_L1, Neighbour, await_neighbour
+from .runtime.launch import await_inputs, cdiv, launch, power_of_two, strides
 
 
 def _column_block(n_columns: int, most: int = 1024) -> int:

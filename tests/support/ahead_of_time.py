@@ -8,7 +8,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from safe_ragged import dispatch
-from safe_ragged.kernels import launch, tiles
+from safe_ragged.kernels.gemm import tiles
+from safe_ragged.kernels.runtime import launch
 from tests.support.interpreter import pretend_gpu
 
 # The target, and the shared memory that a program may use on it.

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from safe_ragged.kernels import launch, plans, prepared, records
+from safe_ragged.kernels.runtime import launch, plans, prepared, records
 
 
 def _tensor_at(address, dtype):

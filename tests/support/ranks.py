@@ -1,4 +1,4 @@
-"""What each process of tests/test_distributed.py runs: the manual's script, then the cases with its functions.
+"""What each process of the distributed tests runs: the manual's script, then the cases with its functions.
 
 A case returns the results of two processes and those of one. Each rank saves them in the working folder.
 """

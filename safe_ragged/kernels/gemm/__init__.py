@@ -1,0 +1,1 @@
+"""The ragged matmul on sorted rows, the gradient of its weights, and their tiles."""

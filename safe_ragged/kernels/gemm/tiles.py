@@ -1,0 +1,94 @@
+"""The choice of tiles. They come from `tiles.json`, which `benchmarks/tune.py` writes; nothing is tuned at run time."""
+
+import functools
+import json
+import math
+from importlib import resources
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..runtime.launch import hardware
+
+# The token count enters only through the rows in an average slice, rounded up to one of these.
+ROW_BUCKETS = (8, 24, 48, 96, 192, 384, 768)
+
+
+class Tiles(NamedTuple):
+    """How a kernel cuts its work. A tile of the output is `m` by `n`, and is summed in steps of `k`."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    occupancy: int = 0
+    """Persistent programs for each processor, or 0 for one program for each tile."""
+    group: int = 8
+    tma: int = 0
+    """1 loads through the copy engine where strides allow it; 2 also stores through it."""
+    flatten: bool = False
+    """Start a tile's loads during the last steps of the tile before."""
+
+
+class Problem(NamedTuple):
+    """What tiles are tuned for."""
+
+    kernel: str
+    """Sorted: "matmul", "gathered", "gated", "weight_grad". Others: "[gated_]batch", "[gated_|summed_]decode"."""
+    k_major: bool
+    """Whether the weights are dense along the summed dimension, as in a transposed checkpoint."""
+    rows: int
+    n_in: int
+    n_out: int
+
+
+@functools.cache
+def _tables() -> dict[str, list[tuple[Problem, Tiles]]]:
+    tables = json.loads(resources.files(__package__).joinpath("tiles.json").read_text())
+    return {name: [(Problem(*problem), Tiles(*tiles)) for problem, tiles in table] for name, table in tables.items()}
+
+
+def _portable(problem: Problem, element_size: int) -> Tiles:
+    """Tiles that fit the 64 KiB of shared memory of the smallest GPU."""
+    # It overlaps the kernel before, so the tuner cannot time it alone.
+    if problem.kernel == "summed_decode":
+        return Tiles(1, 4, 512, 4, 1) if problem.n_in <= 512 else Tiles(1, 8, 256, 8, 1)
+    if problem.kernel.endswith("decode"):
+        return Tiles(1, 16, 256, 4, 1) if problem.k_major else Tiles(1, 64, 64, 4, 1)
+    if problem.kernel.endswith("batch"):
+        return Tiles(16, 64, 64, 4, 3)
+    if element_size == 4:
+        return Tiles(64 if problem.rows > 24 or problem.kernel == "weight_grad" else 16, 64, 32, 4, 2)
+    if problem.kernel == "weight_grad" or problem.rows > 96:
+        return Tiles(128, 128, 32, 4, 3)
+    return Tiles(16 if problem.rows <= 24 else 64, 64, 64, 4, 3)
+
+
+@functools.lru_cache(maxsize=4096)
+def _lookup(table: str, problem: Problem, element_size: int) -> Tiles:
+    def distance(entry: tuple[Problem, Tiles]) -> tuple[float, bool, float]:
+        rows, *widths = (abs(math.log(max(a, 1) / b)) for a, b in zip(problem[2:], entry[0][2:], strict=True))
+        return rows, entry[0].k_major != problem.k_major, sum(widths)
+
+    entries = [entry for entry in _tables().get(table, []) if entry[0].kernel == problem.kernel]
+    return min(entries, key=distance)[1] if entries and element_size == 2 else _portable(problem, element_size)
+
+
+def is_k_major(w: Tensor) -> bool:
+    return w.stride(1) == 1 and w.stride(2) != 1
+
+
+def describe(kernel: str, w: Tensor, n_rows: int) -> Problem:
+    """The problem of running `kernel` over `n_rows` rows, with weights `[slices, in, out]`."""
+    rows = next((bucket for bucket in ROW_BUCKETS if n_rows <= bucket * w.shape[0]), 2 * ROW_BUCKETS[-1])
+    return Problem(kernel, is_k_major(w), rows, w.shape[1], w.shape[2])
+
+
+def choose_tiles(kernel: str, w: Tensor, n_rows: int) -> Tiles:
+    """The tiles of the nearest tuned problem, or portable ones."""
+    return _lookup(hardware(w.device).table, describe(kernel, w, n_rows), w.element_size())
+
+
+def grid_size(n_tiles: int, tiles: Tiles, w: Tensor) -> int:
+    return min(n_tiles, tiles.occupancy * hardware(w.device).processors) if tiles.occupancy else n_tiles

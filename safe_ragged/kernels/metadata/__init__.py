@@ -1,0 +1,1 @@
+"""Make and remap, and the device functions that write the metadata."""

@@ -1,0 +1,138 @@
+"""Device functions that write the metadata's base, and the arguments that tell them where.
+
+Every function here gets the whole base. `*_at` is a field's offset in it, and `*_stride` the length of a padded row.
+Tiles have one row for each block size.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from ... import formats
+from ...buffers import PaddedLayout
+from ..runtime.launch import cdiv, power_of_two
+
+FIRST_LOG2 = tl.constexpr(formats.FIRST_BLOCK_LOG2)
+N_SIZES = tl.constexpr(formats.N_BLOCK_SIZES)
+N_SIZES_PADDED = tl.constexpr(power_of_two(formats.N_BLOCK_SIZES))
+
+LAYOUT_NAMES = ["sizes_at", "sizes_stride", "offs_at", "offs_stride", "block_offs_at", "schedule_at", "schedule_stride"]
+
+
+def layout_arguments(layout: PaddedLayout) -> tuple[int, ...]:
+    """The values of `LAYOUT_NAMES`."""
+    sizes, offs, block_offs, schedule = layout.regions
+    rows = sizes.offset, sizes.row_stride, offs.offset, offs.row_stride
+    return *rows, block_offs.offset, schedule.offset, schedule.row_stride
+
+
+def share_schedule(n_groups: int, schedule_stride: int) -> tuple[int, int]:
+    """Return the grid for `n_groups` groups of slices. Both arguments may be symbolic.
+
+    Along the first axis the groups are followed by programs that write the tails of -1. The second axis splits each
+    slice's blocks into parts: enough to fill a chip where slices are few, and more where they are very long.
+    """
+    groups = torch.sym_max(n_groups, 1)
+    wanted = torch.sym_max(128 // groups, schedule_stride // (256 * groups))
+    n_parts = torch.sym_max(torch.sym_min(torch.sym_min(wanted, cdiv(schedule_stride, 1024)), 1024), 1)
+    return n_groups + torch.sym_min(cdiv(schedule_stride, 128 * n_parts), 128), n_parts
+
+
+@triton.jit
+def count_blocks(sizes):
+    """`[block sizes, len(sizes)]`: the blocks of each slice. The double negation rounds up and cannot overflow."""
+    return -((-sizes) >> (tl.arange(0, N_SIZES_PADDED)[:, None] + FIRST_LOG2))
+
+
+@triton.jit
+def write_blocks(Schedule, schedule_stride, starts, size, name, part, n_parts, WIDTH: tl.constexpr):
+    """Write one part of the blocks of a slice of `size` rows, from the positions `starts` on."""
+    level = tl.arange(0, N_SIZES_PADDED)[:, None]
+    counts = count_blocks(size)
+    for first in range(part * WIDTH, -((-size) >> FIRST_LOG2), n_parts * WIDTH):
+        block = first + tl.arange(0, WIDTH)[None, :]
+        position = starts + block
+        inside = (block < counts) & (position < schedule_stride) & (level < N_SIZES)
+        tl.store(Schedule + level * schedule_stride + position, (block << 16) + name, mask=inside)
+
+
+@triton.jit
+def write_tails(Schedule, schedule_stride, totals, worker, n_workers, WIDTH: tl.constexpr):
+    """Write one worker's share of the -1 that follow the `totals` blocks."""
+    level = tl.arange(0, N_SIZES_PADDED)[:, None]
+    for first in range(worker * WIDTH, schedule_stride, n_workers * WIDTH):
+        position = first + tl.arange(0, WIDTH)[None, :]
+        inside = (position >= totals) & (position < schedule_stride) & (level < N_SIZES)
+        tl.store(Schedule + level * schedule_stride + position, -1, mask=inside)
+
+
+@triton.jit
+def write_offsets(Offs, BlockOffs, offs_stride, index, offset, block_offsets, length, WIDTH: tl.constexpr):
+    """Write the offsets at `index`, and -1 to the rest of `length` columns."""
+    level = tl.arange(0, N_SIZES_PADDED)[:, None]
+    lane = tl.arange(0, WIDTH)[None, :]
+    tl.store(Offs + index + lane, tl.where(lane == 0, offset, -1), mask=lane < length)
+    values = tl.where(lane == 0, block_offsets, -1)
+    tl.store(BlockOffs + level * offs_stride + index + lane, values, mask=(lane < length) & (level < N_SIZES))
+
+
+@triton.jit
+def _clip(sizes, limit):
+    if sizes.dtype.primitive_bitwidth < 32 or sizes.dtype == tl.int32:
+        wide = sizes.to(tl.int32)
+    else:
+        wide = sizes.to(tl.int64)
+    return tl.minimum(tl.maximum(wide, 0), limit).to(tl.int32)
+
+
+@triton.jit
+def write_metadata(
+    Base, Sizes, size_stride, n_slices, n_rows,
+    sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride,
+    group, n_groups, per_group, grid_length, part, n_parts,
+    CHUNK: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """Do one program's share of make, on the grid of `share_schedule`.
+
+    Each program sums the sizes before its own, so none waits for another. There are at most some hundreds of groups,
+    which keeps that work linear in the slice count.
+    """
+    # A chunk's sum fits 32 bits while no size reaches this.
+    SMALL: tl.constexpr = (2**31 - 1) // CHUNK
+    n_rows = tl.cast(n_rows, tl.int32)
+    first = tl.minimum(group * per_group, n_slices)
+    upcoming = tl.load(Sizes + first.to(tl.int64) * size_stride, mask=first < n_slices, other=0)
+
+    used = tl.full([], 0, tl.int32)
+    starts = tl.zeros([N_SIZES_PADDED, 1], tl.int32)
+    for start in range(0, first, CHUNK):
+        ids = start + tl.arange(0, CHUNK)[None, :]
+        left = n_rows - used
+        sizes = _clip(tl.load(Sizes + ids.to(tl.int64) * size_stride, mask=ids < first, other=0), left)
+        total = tl.sum(tl.sum(tl.minimum(sizes, SMALL), 1), 0)
+        if total > tl.minimum(left, SMALL - 1):  # the rare exact way: cut where the running sum passes the rows
+            ends = tl.cumsum(sizes.to(tl.int64), 1)
+            sizes = (tl.minimum(ends, left) - tl.minimum(ends - sizes, left)).to(tl.int32)
+            total = tl.sum(tl.sum(sizes, 1), 0)
+        used += total
+        starts += tl.sum(count_blocks(sizes), 1, keep_dims=True)
+
+    if group < n_groups:
+        last = tl.minimum(first + per_group, n_slices)
+        for i in range(first, last):
+            size = _clip(upcoming, n_rows - used)
+            upcoming = tl.load(Sizes + tl.cast(i + 1, tl.int64) * size_stride, mask=i + 1 < last, other=0)
+            if part == 0:
+                tl.store(Base + sizes_at + i, size)
+                write_offsets(Base + offs_at, Base + block_offs_at, offs_stride, i, used, starts, 1, WIDTH)
+            write_blocks(Base + schedule_at, schedule_stride, starts, size, i, part, n_parts, WIDTH)
+            used += size
+            starts += count_blocks(size)
+    else:
+        worker = (group - n_groups) * n_parts + part
+        if worker == 0:
+            padding = n_slices + tl.arange(0, WIDTH)
+            tl.store(Base + sizes_at + padding, -1, mask=padding < sizes_stride)
+            rest = offs_stride - n_slices
+            write_offsets(Base + offs_at, Base + block_offs_at, offs_stride, n_slices, used, starts, rest, WIDTH)
+        write_tails(Base + schedule_at, schedule_stride, starts, worker, (grid_length - n_groups) * n_parts, WIDTH)

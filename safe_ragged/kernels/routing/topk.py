@@ -1,0 +1,231 @@
+"""Top-k over each token's logits, and its gradient. A token's row lives in registers."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...formats import CACHED_PLANS
+from ..runtime.launch import await_inputs, cdiv, launch, power_of_two
+from ..runtime.plans import Launch, allocator
+
+# A float16 or bfloat16 value leaves these low bits of a float32 free, and the expert's id goes there.
+_ID_MASK = tl.constexpr(2**13 - 1)
+
+
+@triton.jit
+def _softmax(x):
+    exponentials = tl.exp(x - tl.max(x, 1, keep_dims=True))
+    return exponentials / tl.sum(exponentials, 1, keep_dims=True)
+
+
+@triton.jit
+def _log_scores(x, SIGMOID: tl.constexpr):
+    """Up to a constant. Normalising in logarithms lets scores too small for float32 still sum to 1."""
+    if SIGMOID:
+        x = tl.where(x > 0, 0.0, x) - tl.log(1 + tl.exp(-tl.abs(x)))
+    return x
+
+
+@triton.jit
+def _ordered(x):
+    """Unsigned keys in the order of `x`, all above 0. The two zeros tie, and NaN is highest."""
+    bits = x.to(tl.uint32, bitcast=True)
+    keys = tl.where(x < 0, 0x80000000 - (bits & 0x7FFFFFFF), bits | 0x80000000)
+    return tl.where(x != x, 0xFFFFE000, keys).to(tl.uint32)
+
+
+@triton.jit
+def _best_ids(ranking, N_EXPERTS: tl.constexpr, K: tl.constexpr, K_PADDED: tl.constexpr, PACKED: tl.constexpr):
+    """Each row's `K` highest, found in `K` rounds: their ids, `[tokens, K_PADDED]`, and their mask in `ranking`."""
+    ids = tl.arange(0, ranking.shape[1])[None, :]
+    rank = tl.arange(0, K_PADDED)[None, :]
+    keys = _ordered(ranking)
+    if PACKED:
+        keys |= (ids ^ _ID_MASK).to(tl.uint32)
+    keys = tl.where(ids < N_EXPERTS, keys, 0)
+    best = tl.zeros([ranking.shape[0], 1], tl.uint32)
+    chosen = tl.zeros([ranking.shape[0], K_PADDED], tl.int32)
+    for j in tl.range(0, K, loop_unroll_factor=min(K, 8)):
+        if PACKED:
+            # The keys differ. Subtraction wraps those below the last winner round to the top, so none is erased.
+            step = tl.max(tl.sub(keys, best, sanitize_overflow=False), 1, keep_dims=True)
+            best = tl.add(best, step, sanitize_overflow=False)
+            winner = (best & _ID_MASK).to(tl.int32) ^ _ID_MASK
+        else:
+            winner = tl.min(tl.where(keys == tl.max(keys, 1, keep_dims=True), ids, N_EXPERTS), 1, keep_dims=True)
+            keys = tl.where(ids == winner, 0, keys)
+        chosen = tl.where(rank == j, winner, chosen)
+    if PACKED:
+        taken = keys >= best
+    else:
+        taken = (keys == 0) & (ids < N_EXPERTS)
+    return chosen, taken
+
+
+@triton.jit
+def choose(
+    Weights, Ids, Logits, Bias, token_stride, expert_stride, bias_stride, first, n_tokens, stores,
+    TOKENS: tl.constexpr, N_EXPERTS: tl.constexpr, E_PADDED: tl.constexpr, K: tl.constexpr, K_PADDED: tl.constexpr,
+    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
+):  # fmt: skip
+    """Choose for `TOKENS` tokens from `first` on. If `stores`, write their ids and weights.
+
+    Return the ids, with -1 in the padding, and `[TOKENS, E_PADDED]`: whether a token took an expert.
+    """
+    tokens = first + tl.arange(0, TOKENS)[:, None]
+    experts = tl.arange(0, E_PADDED)[None, :]
+    Row = Logits + tokens.to(tl.int64) * token_stride
+    inside = (tokens < n_tokens) & (experts < N_EXPERTS)
+    logits = tl.load(Row + experts.to(tl.int64) * expert_stride, mask=inside, other=-float("inf")).to(tl.float32)
+    if Bias is None:
+        # Both scores rise with the logit, which also tells apart scores that round to the same float.
+        PACKED: tl.constexpr = Logits.dtype.element_ty.primitive_bitwidth == 16 and E_PADDED <= _ID_MASK + 1
+        ids, taken = _best_ids(logits, N_EXPERTS, K, K_PADDED, PACKED)
+    else:
+        bias = tl.load(Bias + experts.to(tl.int64) * bias_stride, mask=experts < N_EXPERTS, other=0).to(tl.float32)
+        if SIGMOID:
+            scores = tl.sigmoid(logits)
+        else:
+            scores = _softmax(logits)
+        ids, taken = _best_ids(scores + bias, N_EXPERTS, K, K_PADDED, False)
+
+    rank = tl.arange(0, K_PADDED)[None, :]
+    is_slot = (tokens < n_tokens) & (rank < K)
+    if stores:
+        chosen = tl.load(Row + ids.to(tl.int64) * expert_stride, mask=is_slot, other=-float("inf")).to(tl.float32)
+        if NORMALIZE:
+            weights = _softmax(_log_scores(chosen, SIGMOID))
+        elif SIGMOID:
+            weights = tl.sigmoid(chosen)
+        else:
+            highest = tl.max(logits, 1, keep_dims=True)
+            weights = tl.exp(chosen - highest) / tl.sum(tl.exp(logits - highest), 1, keep_dims=True)
+        tl.store(Weights + tokens * K + rank, weights, mask=is_slot)
+        tl.store(Ids + tokens * K + rank, ids, mask=is_slot)
+    return tl.where(is_slot, ids, -1), taken & (tokens < n_tokens)
+
+
+@triton.jit(do_not_specialize=["n_tokens"])
+def topk_kernel(
+    Weights, Ids, Logits, Bias, token_stride, expert_stride, bias_stride, n_tokens,
+    TOKENS: tl.constexpr, N_EXPERTS: tl.constexpr, E_PADDED: tl.constexpr, K: tl.constexpr, K_PADDED: tl.constexpr,
+    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    choose(
+        Weights, Ids, Logits, Bias, token_stride, expert_stride, bias_stride, tl.program_id(0) * TOKENS, n_tokens, True,
+        TOKENS, N_EXPERTS, E_PADDED, K, K_PADDED, SIGMOID, NORMALIZE,
+    )  # fmt: skip
+
+
+class Choice(NamedTuple):
+    """All of a top-k but its tensors: the key under which launches are cached."""
+
+    n_tokens: int
+    n_experts: int
+    token_stride: int
+    expert_stride: int
+    bias_stride: int
+    k: int
+    sigmoid: bool
+    normalize: bool
+
+    @property
+    def scalars(self) -> tuple[int, ...]:
+        """`token_stride` to `n_tokens` of the kernels that call `choose`."""
+        return self.token_stride, self.expert_stride, self.bias_stride, self.n_tokens
+
+    @property
+    def padded_experts(self) -> int:
+        return power_of_two(self.n_experts, 32)
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """`N_EXPERTS` to `NORMALIZE` of `choose`."""
+        counts = {"N_EXPERTS": self.n_experts, "E_PADDED": self.padded_experts, "K": self.k}
+        return counts | {"K_PADDED": power_of_two(self.k), "SIGMOID": self.sigmoid, "NORMALIZE": self.normalize}
+
+
+def prepare(
+    logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None
+) -> tuple[Choice, tuple[Tensor, Tensor, Tensor, Tensor | None]]:
+    """Return the `Choice`, and the tensors of `choose`: new weights, new ids, the logits and the bias."""
+    (n_tokens, n_experts), (token_stride, expert_stride), empty = logits.shape, logits.stride(), allocator(logits)
+    bias_stride = 0 if bias is None else bias.stride(0)
+    weights, ids = empty((n_tokens, k), (k, 1), logits.dtype), empty((n_tokens, k), (k, 1), torch.int32)
+    choice = Choice(n_tokens, n_experts, token_stride, expert_stride, bias_stride, k, sigmoid, normalize)
+    return choice, (weights, ids, logits, bias)
+
+
+def _row_tiles(n_tokens: int, padded_experts: int) -> tuple[int, int]:
+    """Tokens and warps for a program. Few tokens get a warp each, which is the shortest wait."""
+    tokens = 1 if n_tokens <= 256 else max(2048 // padded_experts, 1)
+    return tokens, min(max(tokens * padded_experts // 512, 1), 16)
+
+
+@functools.lru_cache(maxsize=CACHED_PLANS)
+def plan_topk(choice: Choice) -> Launch:
+    """The launch that takes the tensors of `prepare`."""
+    tokens, warps = _row_tiles(choice.n_tokens, choice.padded_experts)
+    return Launch(
+        topk_kernel, (cdiv(choice.n_tokens, tokens), 1), *choice.scalars,
+        TOKENS=tokens, **choice.constants, follows=False, num_warps=warps,
+    )  # fmt: skip
+
+
+def topk(logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the weights and int32 ids of each token's best `k` experts, both `[tokens, k]`."""
+    choice, tensors = prepare(logits, k, sigmoid, normalize, bias)
+    plan_topk(choice)(*tensors)
+    return tensors[:2]
+
+
+@triton.jit(do_not_specialize=["n_tokens"])
+def topk_backward_kernel(
+    Out, Grad, Ids, Logits, token_stride, expert_stride, n_tokens,
+    TOKENS: tl.constexpr, N_EXPERTS: tl.constexpr, E_PADDED: tl.constexpr, K: tl.constexpr,
+    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
+):  # fmt: skip
+    tokens = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
+    experts = tl.arange(0, E_PADDED)[None, :]
+    inside = (tokens < n_tokens) & (experts < N_EXPERTS)
+    at = tokens * token_stride + experts.to(tl.int64) * expert_stride
+    logits = tl.load(Logits + at, mask=inside, other=-float("inf")).to(tl.float32)
+    grad = tl.zeros([TOKENS, E_PADDED], tl.float32)
+    chosen = tl.zeros([TOKENS, E_PADDED], tl.int1)
+    for j in tl.range(0, K, loop_unroll_factor=min(K, 8)):
+        hit = experts == tl.load(Ids + tokens * K + j, mask=tokens < n_tokens, other=0)
+        grad = tl.where(hit, tl.load(Grad + tokens * K + j, mask=tokens < n_tokens, other=0).to(tl.float32), grad)
+        chosen |= hit
+
+    if SIGMOID and not NORMALIZE:
+        result = grad * tl.sigmoid(logits)
+    else:
+        if NORMALIZE:
+            weights = _softmax(tl.where(chosen, _log_scores(logits, SIGMOID), -float("inf")))
+        else:
+            weights = _softmax(logits)
+        result = weights * (grad - tl.sum(grad * weights, 1, keep_dims=True))
+    if SIGMOID:
+        result *= tl.sigmoid(-logits)
+    if SIGMOID or NORMALIZE:
+        result = tl.where(chosen, result, 0.0)
+    tl.store(Out + tokens * N_EXPERTS + experts, result, mask=inside)
+
+
+def topk_backward(grad: Tensor, logits: Tensor, ids: Tensor, sigmoid: bool, normalize: bool) -> Tensor:
+    """Return the gradient of the logits from that of the weights."""
+    n_tokens, n_experts = logits.shape
+    out = torch.empty(logits.shape, dtype=logits.dtype, device=logits.device)
+    padded = power_of_two(n_experts, 32)
+    tokens, warps = _row_tiles(n_tokens, padded)
+    launch(
+        topk_backward_kernel, (cdiv(n_tokens, tokens), 1), out, grad.contiguous(), ids.contiguous(), logits,
+        *logits.stride(), n_tokens, TOKENS=tokens, N_EXPERTS=n_experts, E_PADDED=padded, K=ids.shape[1],
+        SIGMOID=sigmoid, NORMALIZE=normalize, num_warps=warps,
+    )  # fmt: skip
+    return out

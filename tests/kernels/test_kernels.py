@@ -1,0 +1,131 @@
+"""What holds for the kernels as such: they compile for each GPU, and every shipped tile is right."""
+
+import importlib
+import pkgutil
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+
+import safe_ragged.kernels  # noqa: E402
+from safe_ragged import reference  # noqa: E402
+from safe_ragged.formats import Gate, Slices  # noqa: E402
+from safe_ragged.kernels.decoding import few_tokens, small_batch  # noqa: E402
+from safe_ragged.kernels.gemm import tiles  # noqa: E402
+from tests.support.ahead_of_time import GPUS, compile_only  # noqa: E402
+
+
+def all_kernel_names():
+    found = pkgutil.walk_packages(safe_ragged.kernels.__path__, "safe_ragged.kernels.")
+    modules = [importlib.import_module(module.name) for module in found]
+    return {name for module in modules for name in vars(module) if name.endswith("_kernel")}
+
+
+def metadata_and_routing(n_tokens, n_experts=128):
+    logits = torch.zeros(n_tokens, n_experts, dtype=torch.bfloat16, requires_grad=True)
+    weights, ids, routing = safe_ragged.topk_route(logits, 8)
+    weights.sum().backward()
+    safe_ragged.route(ids, n_experts)
+    metadata = safe_ragged.make_ragged_tensor_metadata(routing.metadata.slice_sizes, 8 * n_tokens)
+    safe_ragged.remap_ragged_tensor_metadata(metadata, torch.arange(n_experts))
+
+
+def expert_layer(n_tokens, dtype=torch.bfloat16, train=True):
+    layer = safe_ragged.MoE(256, 128, 4, 2, bias=True, dtype=dtype)
+    with torch.set_grad_enabled(train):
+        out = layer(torch.zeros(n_tokens, 256, dtype=dtype, requires_grad=True))
+    if train:
+        out.backward(torch.zeros_like(out))
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_every_kernel_compiles_ahead_of_time(gpu):
+    with compile_only(gpu) as compiled:
+        for n_tokens in (1, 64, 4096):
+            metadata_and_routing(n_tokens)
+        expert_layer(1, train=False)
+        expert_layer(32, train=False)
+        expert_layer(64, torch.float32, train=False)
+        x, w, ids = torch.zeros(1, 256), torch.zeros(4, 256, 256).mT, torch.zeros(1, 2, dtype=torch.int64)
+        safe_ragged.moe_experts(x, ids, x[:, :2], w, w[:, :128])
+        safe_ragged.kernels.spread(x, ids[0])
+        expert_layer(4096)
+    assert {kernel.name for kernel in compiled} == all_kernel_names()
+    assert all(kernel.asm["hsaco" if gpu == "gfx942" else "cubin"] for kernel in compiled)
+    assert max(kernel.metadata.shared for kernel in compiled) <= GPUS[gpu][1]
+
+
+def test_a_kernel_beside_a_matmul_reads_past_l1_and_waits_last():
+    with compile_only("sm_90") as compiled:
+        expert_layer(4096)
+    codes = [(kernel.name, kernel.asm["ptx"]) for kernel in compiled if "griddepcontrol" in kernel.asm["ptx"]]
+    movers = [(name, code) for name, code in codes if code.find("ld.global") < code.find("griddepcontrol.wait")]
+    assert [name for name, _ in movers] == ["spread_tokens_kernel", "spread_tokens_kernel", "combine_kernel"]
+    for _, code in movers:
+        assert code.count("ld.global") == code.count("ld.global.cg") and "launch_dependents" not in code
+        assert code.rfind("st.global") < code.find("griddepcontrol.wait")
+
+
+def test_row_counts_cause_no_compilation():
+    with compile_only("sm_90") as compiled:
+        for rows in (0, 1, 2, 3, 31, 32, 33, 64, 257, 1000, 10**6):
+            safe_ragged.make_ragged_tensor_metadata(torch.zeros(8, dtype=torch.int32), rows)
+        assert len({kernel.hash for kernel in compiled}) == 1
+        compiled.clear()
+        for n_tokens in (4097, 4608, 5000, 8192):
+            expert_layer(n_tokens, train=False)
+        assert len({kernel.hash for kernel in compiled}) == len(compiled) // 4
+
+
+SHIPPED = sorted({(problem.kernel, problem.k_major, choice) for problem, choice in tiles._tables().get("sm90", [])})
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("kernel", "k_major", "choice"), SHIPPED, ids=str)
+def test_every_shipped_tile(kernels, kernel, k_major, choice):
+    """On widths that suit the copy engine but are no multiple of a tile, with operands whose products are exact."""
+    if kernels.device == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("these tiles are for Hopper")
+    device, ours = kernels.device, safe_ragged.kernels
+
+    def integers(*shape):
+        return torch.randint(-1, 2, shape, device=device).bfloat16()
+
+    metadata = safe_ragged.make_ragged_tensor_metadata(kernels.tensor([131, 0, 9]), 150)
+    slices = Slices(metadata.slice_sizes, metadata.slice_offs, metadata.block_schedule_data)
+    x, bias, gather = integers(150, 80), integers(3, 288), torch.randint(-1, 150, (150,), device=device).int()
+    w = integers(3, 288, 80).mT if k_major else integers(3, 80, 288)
+    gates = Gate("swiglu"), Gate("clamped_swiglu", 1.702, 7.0)
+    if kernel in ("matmul", "gathered"):
+        arguments = x, w, slices, bias, gather if kernel == "gathered" else None
+        assert torch.equal(ours.matmul(*arguments, zero_rest=True, tiles=choice), reference.matmul(*arguments))
+    elif kernel == "weight_grad":
+        grad = integers(150, 288)
+        x[140:] = grad[140:] = torch.nan
+        assert torch.equal(
+            ours.weight_grad(x, grad, slices, w, tiles=choice), reference.weight_grad(x, grad, slices, w)
+        )
+    elif kernel == "gated":
+        for gate in gates:
+            out, pre = ours.gated_matmul(x, w, slices, bias, gather, gate, save=True, tiles=choice)
+            expected, expected_pre = reference.gated_matmul(x, w, slices, bias, gather, gate, save=True)
+            assert torch.equal(pre, expected_pre)
+            torch.testing.assert_close(out[:140], expected[:140])
+    else:
+        pre = (x[:2, None] @ w[[2, 0]])[:, 0] + bias[[2, 0]]
+        project = few_tokens.slot_matmul if kernel.endswith("decode") else small_batch.batch_matmul
+        for gate in gates if kernel.startswith("gated") else [None]:
+            got, _ = project(x[:2], w, bias, kernels.tensor([[2], [0]]), None, gate, tiles=choice)
+            expected = pre if gate is None else reference.gates.apply_gate(pre.float(), gate).bfloat16()
+            torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.gpu
+def test_a_tile_that_exceeds_shared_memory_runs_with_fewer_stages():
+    metadata = safe_ragged.make_ragged_tensor_metadata(torch.tensor([150], device="cuda"), 150)
+    slices = Slices(metadata.slice_sizes, metadata.slice_offs, metadata.block_schedule_data)
+    x, w = (torch.randint(-1, 2, shape, device="cuda").bfloat16() for shape in ((150, 256), (1, 256, 128)))
+    for _ in range(2):
+        got = safe_ragged.kernels.matmul(x, w, slices, tiles=tiles.Tiles(128, 128, 128, 4, 5))
+        assert torch.equal(got, x @ w[0])
