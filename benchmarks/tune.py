@@ -9,15 +9,15 @@ import functools
 import json
 from pathlib import Path
 
-import torch
-
-from safe_ragged import kernels, reference, route
+from safe_ragged import reference, route
 from safe_ragged.formats import Gate, Slices
 from safe_ragged.kernels.decoding import few_tokens, small_batch
-from safe_ragged.kernels.gemm import tiles
+from safe_ragged.kernels.gemm import ragged, tiles
 from safe_ragged.kernels.gemm.tiles import Problem, Tiles
-from safe_ragged.kernels.runtime import launch
+from safe_ragged.kernels.gemm.weight_grad import weight_grad
+from safe_ragged.kernels.runtime import hardware
 from safe_ragged.reference.gates import apply_gate
+from safe_ragged.weights import Projection
 from tests.support.accuracy import assert_agree
 
 from .layers import LAYERS, n_copies, randn, random_weights
@@ -70,6 +70,16 @@ VECTOR = {
 }  # fmt: skip
 
 
+# These replace what is measured. The tuner times a kernel alone, in short bursts, and in a whole training step the
+# three narrowest of the large weight gradients run faster with tiles that are not persistent.
+OVERRIDES = {
+    "sm90": {
+        Problem("weight_grad", "dense16", False, 1536, *widths): Tiles(128, 256, 64, 8, 4, tma=2)
+        for widths in ((512, 1024), (1024, 512), (1024, 1024))
+    }
+}
+
+
 def candidates(problem):
     if problem.kernel.endswith("decode"):
         return [Tiles(1, *choice) for choice in VECTOR[problem.k_major]]
@@ -80,28 +90,32 @@ def candidates(problem):
     return SHORT + MEDIUM if problem.rows <= 32 else MEDIUM + TALL if problem.rows <= 256 else TALL
 
 
+def _dense(kernel, *fields):
+    return Problem(kernel, "dense16", *fields)
+
+
 def problems(layer):
     """`rows` is the real count here, not yet its bucket."""
     up, down = (layer.hidden, 2 * layer.inner), (layer.inner, layer.hidden)
     for k_major in (True, False):
-        yield Problem("gated_decode", k_major, 1, *up)
-        yield Problem("decode", k_major, 1, *down)
+        yield _dense("gated_decode", k_major, 1, *up)
+        yield _dense("decode", k_major, 1, *down)
         for n_tokens in (16, 32, 64):
-            yield Problem("gated_batch", k_major, n_tokens, *up)
-            yield Problem("batch", k_major, n_tokens, *down)
+            yield _dense("gated_batch", k_major, n_tokens, *up)
+            yield _dense("batch", k_major, n_tokens, *down)
         for rows in ROWS:
-            yield Problem("gated", k_major, rows, *up)
-            yield Problem("matmul", k_major, rows, *down)
-            yield Problem("gathered", k_major, rows, *reversed(down))  # the backward pass
+            yield _dense("gated", k_major, rows, *up)
+            yield _dense("matmul", k_major, rows, *down)
+            yield _dense("gathered", k_major, rows, *reversed(down))  # the backward pass
         for rows in ROWS[-2:]:
-            yield from (Problem("matmul", k_major, rows, *reversed(shape)) for shape in (up, down))
+            yield from (_dense("matmul", k_major, rows, *reversed(shape)) for shape in (up, down))
     for rows in (ROWS[3], *ROWS[-2:]):
-        yield from (Problem("weight_grad", False, rows, *shape) for shape in (up, up[::-1], down, down[::-1]))
+        yield from (_dense("weight_grad", False, rows, *shape) for shape in (up, up[::-1], down, down[::-1]))
 
 
 def prepare(layer, problem, skew=0.0):
-    """Return `call(backend, w, **tiles)`, and the weights that the problem's slots read."""
-    kernel, _, rows, n_in, n_out = problem
+    """Return `call(w, tiles)` and `expected(w)`, and the bytes of weights that the problem's slots read."""
+    kernel, _, _, rows, n_in, n_out = problem
     is_sorted, gate = not kernel.endswith(("decode", "batch")), SWIGLU if kernel.startswith("gated") else None
     ids = layer.random_ids(rows * layer.n_experts // layer.k if is_sorted else rows, skew)
     routing = route(ids, layer.n_experts)
@@ -110,21 +124,27 @@ def prepare(layer, problem, skew=0.0):
     x = randn(len(ids) if gate or kernel == "gathered" else ids.numel(), n_in)
     grad = randn(ids.numel(), n_out) if kernel == "weight_grad" else None
 
-    def call(backend, w, **choice):
-        if kernel == "gated":
-            return backend.gated_matmul(x, w, slices, None, routing.gather_indx, gate, save=False, **choice)[0]
-        if kernel in ("matmul", "gathered"):
-            return backend.matmul(x, w, slices, None, routing.gather_indx if kernel == "gathered" else None, **choice)
-        if kernel == "weight_grad":
-            return backend.weight_grad(x, grad, slices, w, **choice)
-        if backend is reference:
-            sources = routing.gather_indx if gate else routing.scatter_indx
-            rows = reference.matmul(x, w, slices, None, sources)[routing.row_indx.flatten()]
-            return apply_gate(rows, gate) if gate else rows
-        project = few_tokens.slot_matmul if kernel.endswith("decode") else small_batch.batch_matmul
-        return project(x, w, None, ids, None, gate, **choice)[0]
+    gather = routing.gather_indx if gate or kernel == "gathered" else None if is_sorted else routing.scatter_indx
 
-    return call, len(ids.unique()) * n_in * n_out * 2
+    def call(w, choice):
+        if kernel == "weight_grad":
+            return weight_grad(x, grad, slices, w, tiles=choice)
+        if kernel == "gated":
+            return ragged.gated_matmul(x, Projection(w), slices, gather, gate, save=False, tiles=choice)[0]
+        if is_sorted:
+            return ragged.matmul(x, Projection(w), slices, gather, tiles=choice)
+        project = few_tokens.slot_matmul if kernel.endswith("decode") else small_batch.batch_matmul
+        return project(x, Projection(w), ids, None, gate, tiles=choice)[0]
+
+    def expected(w):
+        arguments = x, Projection(w), slices.sizes, slices.offs, gather
+        if kernel == "weight_grad":
+            return reference.ragged_matmul_backward(grad, *arguments, (False, True, False))[1]
+        rows = reference.ragged_matmul(*arguments)
+        rows = rows if is_sorted else rows[routing.row_indx.flatten()]
+        return apply_gate(rows, gate) if gate else rows
+
+    return call, expected, len(ids.unique()) * n_in * n_out * 2
 
 
 def variant(problem, choice):
@@ -135,9 +155,9 @@ def variant(problem, choice):
 
 def check(layer, problem, choice):
     layer = layer._replace(n_experts=8)
-    call, _ = prepare(layer, problem)
+    call, expected, _ = prepare(layer, problem)
     w = random_weights(layer.n_experts, problem.n_in, problem.n_out, problem.k_major)
-    assert_agree(call(kernels, w, tiles=choice), call(reference, w))
+    assert_agree(call(w, choice), expected(w))
 
 
 def main():
@@ -149,21 +169,21 @@ def main():
     jobs = {variant(p, c): functools.partial(check, layer, p, c) for layer, p in work for c in candidates(p)}
     works = dict(zip(jobs, run_in_processes(list(jobs.values())), strict=True))
 
-    path, name = Path(tiles.__file__).with_name("tiles.json"), launch.hardware(torch.device("cuda")).table
+    path, name = Path(tiles.__file__).with_name("tiles.json"), hardware(randn(1)).table
     tables, log = json.loads(path.read_text()), []
     table = {Problem(*problem): choice for problem, choice in tables.get(name, [])}
     for layer, problem in dict.fromkeys(work):
-        call, bytes_read = prepare(layer, problem)
-        sets = [random_weights(layer.n_experts, *problem[3:], problem.k_major) for _ in range(n_copies(bytes_read))]
+        call, _, bytes_read = prepare(layer, problem)
+        sets = [random_weights(layer.n_experts, *problem[4:], problem.k_major) for _ in range(n_copies(bytes_read))]
         choices = [choice for choice in candidates(problem) if works[variant(problem, choice)]]
         # A tile of the weights' gradient takes as long as its slice, so a fixed share of tiles suffers on real routing.
         routings = [call, prepare(layer, problem, skew=1.0)[0]] if problem.kernel == "weight_grad" else [call]
-        calls = {c: [functools.partial(run, kernels, w, tiles=c) for run in routings for w in sets] for c in choices}
+        calls = {c: [functools.partial(run, w, c) for run in routings for w in sets] for c in choices}
         times = compare_device_us(calls, rounds=7, graph_us=600)
         best = min(times, key=times.get)
-        table[tiles.describe(problem.kernel, sets[0], problem.rows * layer.n_experts)] = best
+        table[tiles.describe(problem.kernel, Projection(sets[0]), problem.rows * layer.n_experts)] = best
         log.append([layer.name, problem, list(times.items())])
-    tables[name] = sorted(table.items())
+    tables[name] = sorted((table | OVERRIDES.get(name, {})).items())
     rows = {name: ",\n".join(f"  {json.dumps(entry)}" for entry in entries) for name, entries in tables.items()}
     path.write_text("{" + ",\n".join(f'"{name}": [\n{text}\n]' for name, text in rows.items()) + "}\n")
     if arguments.log:

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from . import __version__, compat
-from .dispatch import backend_for
+from .backend import backend_for
 from .formats import BLOCK_SIZES, MAX_ROWS, MAX_SLICE_ROWS, MAX_SLICES
 from .metadata import RaggedTensorMetadata, make_ragged_tensor_metadata
 

@@ -48,12 +48,17 @@ class PaddedLayout:
     def __init__(self, shapes: Sequence[Sequence[int]], *, multiple: int, min_padding: int = 0) -> None:
         check_count("multiple", multiple, 1, _INT64_MAX)
         check_count("min_padding", min_padding, 0, _INT64_MAX)
-        regions = []
-        offset = 0
+        checked = []
         for given in shapes:
             if not isinstance(given, (tuple, list)) or len(given) not in (1, 2):
                 raise ValueError(f"shapes: expected a list of [columns] or [rows, columns], got the entry {given}")
-            shape = tuple([check_count("shapes", size, 0, _INT64_MAX) for size in given])
+            checked.append(tuple([check_count("shapes", size, 0, _INT64_MAX) for size in given]))
+        self._place(checked, multiple, min_padding)
+
+    def _place(self, shapes: Sequence[tuple[int, ...]], multiple: int, min_padding: int) -> None:
+        regions = []
+        offset = 0
+        for shape in shapes:
             # As a sum, so that export can prove by ranges alone that the stride exceeds a symbolic width.
             needed = shape[-1] + min_padding
             row_stride = needed + (multiple - 1 - (needed + multiple - 1) % multiple)
@@ -73,4 +78,14 @@ class PaddedLayout:
         check_size("base", base, 0, self.numel, "the layout's numel")
         if not torch.compiler.is_compiling() and (base.storage_offset() != 0 or not base.is_contiguous()):
             raise ValueError("base: expected the tensor that `empty` gave, got a view into another")
+        return [base.as_strided(*view) for view in self._views]
+
+
+class TrustedLayout(PaddedLayout):
+    """For the library's own sizes and bases, which need no check."""
+
+    def __init__(self, shapes: Sequence[tuple[int, ...]], *, multiple: int, min_padding: int) -> None:
+        self._place(shapes, multiple, min_padding)
+
+    def views(self, base: Tensor) -> list[Tensor]:
         return [base.as_strided(*view) for view in self._views]

@@ -10,14 +10,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
+from .torch_private import is_exporting
+
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_OLDER_DYNAMO = torch.__version__ < "2.13"
-
-
-def is_exporting() -> bool:
-    """`torch.compiler.is_exporting`, which an older Dynamo takes for true in every trace."""
-    return torch.compiler._is_exporting_flag if _OLDER_DYNAMO else torch.compiler.is_exporting()
 
 
 def check_tensor(name: str, value: Any, dims: Sequence[str], dtypes: Sequence[torch.dtype]) -> None:

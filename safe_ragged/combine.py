@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .dispatch import backend_for, can_skip_operator
+from .backend import backend_for
+from .dispatch import can_skip_operator
 from .operators import define, fake_gradients, place_gradients
 from .routing import Routing
 

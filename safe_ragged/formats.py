@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .buffers import PaddedLayout
+from .buffers import PaddedLayout, TrustedLayout
 
 FIRST_BLOCK_LOG2 = 4
 N_BLOCK_SIZES = 5 if torch.version.hip else 4
@@ -63,7 +63,7 @@ def metadata_layout(n_slices: int, width: int) -> PaddedLayout:
     shapes = [(n_slices,), (n_slices + 1,), (N_BLOCK_SIZES, n_slices + 1), (N_BLOCK_SIZES, width)]
     # Rows start on 16-byte boundaries, because a consumer's kernel is compiled for each alignment that it meets.
     # They always have padding, or the compiler would make one graph for contiguous schedules and one for the rest.
-    return PaddedLayout(shapes, multiple=4, min_padding=1)
+    return TrustedLayout(shapes, multiple=4, min_padding=1)
 
 
 @cache_concrete
@@ -74,23 +74,13 @@ def layout_for_rows(n_slices: int, n_total_rows: int) -> PaddedLayout:
 
 RoutingTensors = tuple[Tensor, Tensor, Tensor, Tensor]
 """The metadata's base, `scatter_indx`, `gather_indx` and `row_indx`."""
-Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
-"""From a shape, strides and a dtype to an uninitialised tensor."""
 
 
-def plain_allocator(device: torch.device) -> Allocator:
-    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-
-def empty_routing(n_tokens: int, k: int, n_experts: int, empty: Allocator) -> RoutingTensors:
-    """Allocate the outputs of routing."""
-    slots = (n_tokens * k,)
-    return (
-        empty((layout_for_rows(n_experts, n_tokens * k).numel,), (1,), torch.int32),
-        empty(slots, (1,), torch.int32),
-        empty(slots, (1,), torch.int32),
-        empty((n_tokens, k), (max(k, 1) if type(k) is int else torch.sym_max(k, 1), 1), torch.int32),
-    )
+def empty_routing(n_tokens: int, k: int, n_experts: int, empty: Callable[..., Tensor]) -> RoutingTensors:
+    """Allocate the outputs of routing, each by `empty(shape, dtype=...)`."""
+    shapes = (layout_for_rows(n_experts, n_tokens * k).numel,), (n_tokens * k,), (n_tokens * k,), (n_tokens, k)
+    base, scatter_indx, gather_indx, row_indx = (empty(shape, dtype=torch.int32) for shape in shapes)
+    return base, scatter_indx, gather_indx, row_indx
 
 
 class Slices(NamedTuple):

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .backend import backend_for
 from .checks import FLOATS, INTEGERS, check_count, check_devices, check_size, check_tensor
-from .dispatch import autocast, backend_for, can_skip_operator, require
-from .formats import Slices
+from .dispatch import autocast, can_skip_operator, require
 from .metadata import RaggedTensorMetadata, check_metadata
 from .operators import define, fake_gradients, place_gradients
 from .routing import MAX_SLOTS
+from .weights import Projection, check_projection
 
 
 def _as_int32(gather_indx: Tensor | None) -> Tensor | None:
@@ -31,25 +32,20 @@ def _ragged_matmul(
     gather_indx: Tensor | None,
     row_indx: Tensor | None,
 ) -> Tensor:
-    """`row_indx` is the inverse of `gather_indx`, where the caller has it. It saves the backward pass a sort."""
+    """`row_indx` is the inverse of `gather_indx`, where the caller has it. It saves the backward pass a sort.
+
+    `block_schedule` is not read: a schedule that disagreed with the sizes would leave rows unwritten.
+    """
     if w.shape[0] < slice_sizes.shape[0]:
         message = "w: expected a matrix for every slice that has rows, got fewer"
         require((slice_sizes[w.shape[0] :] <= 0).all(), message, may_wait=False)
-    slices = Slices(slice_sizes.contiguous(), slice_offs.contiguous(), block_schedule)
-    return backend_for(x).matmul(x, w, slices, bias, _as_int32(gather_indx), zero_rest=True)
+    slices = slice_sizes[: w.shape[0]].contiguous(), slice_offs.contiguous()
+    return backend_for(x).ragged_matmul(x, Projection(w, bias), *slices, _as_int32(gather_indx))
 
 
 def _ragged_matmul_fake(x: Tensor, w: Tensor, *others: Any) -> Tensor:
     gather_indx = others[4]
     return x.new_empty(((x if gather_indx is None else gather_indx).shape[0], w.shape[2]))
-
-
-def _sum_into_sources(backend: Any, rows: Tensor, gather_indx: Tensor, n_sources: int) -> Tensor:
-    """Add each row to the row that it was gathered from, in a fixed order."""
-    sources, order = gather_indx.sort(stable=True)
-    ids = torch.arange(n_sources + 1, dtype=torch.int32, device=rows.device)
-    offs = torch.searchsorted(sources, ids, out_int32=True)
-    return backend.slice_sum(rows, offs.diff(), offs, order.int())
 
 
 def _ragged_matmul_backward(
@@ -64,24 +60,16 @@ def _ragged_matmul_backward(
     row_indx: Tensor | None,
     needs: list[bool],
 ) -> list[Tensor]:
-    backend = backend_for(x)
-    slices = Slices(slice_sizes.contiguous(), slice_offs.contiguous(), block_schedule)
-    gather_indx = _as_int32(gather_indx)
-    grad = grad.contiguous()
-    gradients = []
-    if needs[0]:
-        d_rows = backend.matmul(grad, w.mT, slices, zero_rest=row_indx is None)
-        if row_indx is not None:
-            d_rows = backend.combine(d_rows, row_indx)
-        elif gather_indx is not None:
-            d_rows = _sum_into_sources(backend, d_rows, gather_indx, x.shape[0])
-        gradients.append(d_rows)
-    if needs[1]:
-        rows = x if gather_indx is None else backend.spread(x, gather_indx)
-        gradients.append(backend.weight_grad(rows, grad, slices, w))
-    if needs[2]:
-        gradients.append(backend.slice_sum(grad, slices.sizes[: w.shape[0]], slices.offs))
-    return gradients
+    backend, gather_indx = backend_for(x), _as_int32(gather_indx)
+    slices = slice_sizes[: w.shape[0]].contiguous(), slice_offs.contiguous()
+    d_x, *others = backend.ragged_matmul_backward(
+        grad.contiguous(), x, Projection(w, bias), *slices, gather_indx, tuple(needs)
+    )
+    if d_x is not None and row_indx is not None:
+        d_x = backend.combine(d_x, row_indx, None)
+    elif d_x is not None and gather_indx is not None:
+        d_x = backend.sum_into_sources(d_x, gather_indx, x.shape[0])
+    return [gradient for gradient in (d_x, *others) if gradient is not None]
 
 
 def _ragged_matmul_backward_fake(grad: Tensor, *arguments: Any) -> list[Tensor]:
@@ -107,27 +95,16 @@ def check_activations(name: str, x: Tensor, dims: tuple[str, str]) -> None:
     check_tensor(name, x, dims, (*FLOATS, torch.float64) if on_cpu else FLOATS)
 
 
-def check_projection(w_name: str, w: Tensor, bias_name: str, bias: Tensor | None, x: Tensor) -> None:
-    """Require weights, `[slices, in, out]`, and their bias, with the dtype and device of `x`."""
-    check_tensor(w_name, w, ("slices", "in", "out"), (x.dtype,))
-    if bias is not None:
-        check_tensor(bias_name, bias, ("slices", "out"), (x.dtype,))
-        check_size(bias_name, bias, 0, w.shape[0], f"as in {w_name}")
-        check_size(bias_name, bias, 1, w.shape[2], f"the output width of {w_name}")
-    check_devices("x", x, **{w_name: w, bias_name: bias})
-
-
 def project(
     x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
+    projection: Projection,
     metadata: RaggedTensorMetadata,
     gather_indx: Tensor | None = None,
     row_indx: Tensor | None = None,
 ) -> Tensor:
     """`ragged_matmul` for checked arguments."""
     slices = metadata.slice_sizes, metadata.slice_offs, metadata.block_schedule_data
-    tensors = (x, w, bias, *slices, gather_indx, row_indx)
+    tensors = (x, projection.values, projection.bias, *slices, gather_indx, row_indx)
     return (_ragged_matmul if can_skip_operator(*tensors) else torch.ops.safe_ragged.ragged_matmul)(*tensors)
 
 
@@ -144,7 +121,7 @@ def ragged_matmul(
     Args:
         x: `[rows, in]`; with `gather_indx`, `[tokens, in]`.
         w: `[slices, in, out]`, in any strides. With remapped metadata it may end at the largest id that is in use.
-        metadata: The slices. One that passes the last row is cut there.
+        metadata: The slices. One is cut at the last row, and where another starts.
         bias: `[slices, out]`, added to each row of its slice.
         gather_indx: `[rows]`: row `r` is `x[gather_indx[r]]`, or zeros for an index outside `x`.
 
@@ -158,7 +135,7 @@ def ragged_matmul(
     """
     x, w, bias = autocast(x, w, bias)
     check_activations("x", x, ("rows", "in"))
-    check_projection("w", w, "bias", bias, x)
+    projection = check_projection("w", w, "bias", bias, x)
     check_size("w", w, 1, x.shape[1], "the width of x")
     check_metadata("metadata", metadata)
     n_slices = metadata.slice_sizes.shape[0]
@@ -169,4 +146,4 @@ def ragged_matmul(
         check_tensor("gather_indx", gather_indx, ("rows",), INTEGERS)
         check_count("len(gather_indx)", gather_indx.shape[0], 0, MAX_SLOTS)
     check_devices("x", x, metadata=metadata.slice_sizes, gather_indx=gather_indx)
-    return project(x, w, bias, metadata, gather_indx)
+    return project(x, projection, metadata, gather_indx)

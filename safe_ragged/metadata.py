@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from . import formats
+from .backend import backend_for, build_name
 from .checks import INTEGERS, check_count, check_devices, check_size, check_tensor
-from .dispatch import backend_for, build_for, is_plain_eager, require
+from .dispatch import can_skip_operator, require
 from .formats import BLOCK_SIZES, MAX_ROWS, MAX_SLICES, N_BLOCK_SIZES, layout_for_rows, metadata_layout
 
 _INT32 = (torch.int32,)
@@ -194,10 +195,10 @@ def make_ragged_tensor_metadata(slice_sizes: Tensor, n_total_rows: int, *, check
             "slice_sizes: expected at most 524288 rows (32768 blocks of 16) in a slice, got more",
         )
         require(sizes.sum() <= n_total_rows, "slice_sizes: expected a sum of at most n_total_rows, got more")
-    if is_plain_eager(slice_sizes):
+    if can_skip_operator(slice_sizes):
         base = backend_for(slice_sizes).make_metadata(slice_sizes, n_total_rows)
     else:
-        base = torch.ops.safe_ragged.make_metadata(slice_sizes, n_total_rows, build_for(slice_sizes))
+        base = torch.ops.safe_ragged.make_metadata(slice_sizes, n_total_rows, build_name())
     return metadata_from_base(base, slice_sizes.shape[0], n_total_rows)
 
 
@@ -231,8 +232,8 @@ def remap_ragged_tensor_metadata(
         require(((ids >= -1) & (ids < n_slices)).all(), "slice_map: expected -1 or ids below n_slices, got another")
         require(((ids[1:] != ids[:-1]) | (ids[1:] < 0)).all(), "slice_map: expected distinct ids, got a repeated one")
     tensors = source.slice_sizes, source.slice_offs, source.block_offs_data, slice_map
-    if is_plain_eager(*tensors):
+    if can_skip_operator(*tensors):
         base = backend_for(slice_map).remap_metadata(*tensors, width)
     else:
-        base = torch.ops.safe_ragged.remap_metadata(*tensors, width, build_for(slice_map))
+        base = torch.ops.safe_ragged.remap_metadata(*tensors, width, build_name())
     return _from_fields(metadata_layout(n_slices, width).views(base))

@@ -13,9 +13,10 @@ from .combine import combine
 from .dispatch import autocast
 from .formats import MAX_SLICES
 from .fused import fused_experts
-from .matmul import check_activations, check_projection, project
+from .matmul import check_activations, project
 from .reference.gates import apply_gate
-from .routing import check_route_arguments, route
+from .routing import Routing, check_route_arguments, route
+from .weights import check_projection
 
 
 def _check_rows(name: str, result: Tensor, x: Tensor, n_rows: int, width: int) -> Tensor:
@@ -25,6 +26,16 @@ def _check_rows(name: str, result: Tensor, x: Tensor, n_rows: int, width: int) -
     check_size(name, result, 1, width, "the width that the next step takes")
     check_devices("x", x, **{name: result})
     return result.to(x.dtype)
+
+
+def _fill_unused(rows: Tensor, routing: Routing) -> Tensor:
+    """Give a caller's function ordinary values in the rows after the last kept one.
+
+    Their gradient is 0, but on a row of zeros a norm's derivative is NaN, and would reach the function's parameters.
+    """
+    is_kept = (routing.scatter_indx >= 0)[:, None]
+    ramp = 0.25 + torch.arange(rows.shape[1], device=rows.device) % 7 / 14  # if no row is kept
+    return torch.where(is_kept, rows, torch.where(is_kept[:1], rows[:1].detach(), ramp.to(rows.dtype)))
 
 
 def run_experts(
@@ -48,8 +59,8 @@ def run_experts(
     check_size("weights", weights, 0, x.shape[0], "the tokens of x")
     check_size("weights", weights, 1, expert_ids.shape[1], "the k of expert_ids")
     check_devices("x", x, expert_ids=expert_ids, weights=weights)
-    check_projection("w_up", w_up, "b_up", b_up, x)
-    check_projection("w_down", w_down, "b_down", b_down, x)
+    up = check_projection("w_up", w_up, "b_up", b_up, x)
+    down = check_projection("w_down", w_down, "b_down", b_down, x)
     n_experts = check_count("len(w_up), the expert count", w_up.shape[0], 1, MAX_SLICES)
     check_size("w_up", w_up, 1, x.shape[1], "the width of x")
     check_size("w_down", w_down, 0, n_experts, "the experts of w_up")
@@ -59,18 +70,20 @@ def run_experts(
     if gate is not None:
         check_size("w_up", w_up, 2, 2 * w_down.shape[1], "twice the inner width of w_down")
         if after is None:
-            return fused_experts(x, expert_ids, weights, w_up, w_down, b_up, b_down, expert_map, gate)
+            return fused_experts(x, expert_ids, weights, up, down, expert_map, gate)
 
     routing = route(expert_ids, n_experts, expert_map=expert_map)
-    rows = project(x, w_up, b_up, routing.metadata, routing.gather_indx, routing.row_indx)
+    rows = project(x, up, routing.metadata, routing.gather_indx, routing.row_indx)
     n_rows = rows.shape[0]
     if gate is not None:
         rows = apply_gate(rows, gate).to(x.dtype)
     elif callable(activation):
-        rows = _check_rows("the result of activation", activation(rows), x, n_rows, w_down.shape[1])
-    rows = project(rows, w_down, b_down, routing.metadata)
+        rows = activation(_fill_unused(rows, routing))
+        rows = _check_rows("the result of activation", rows, x, n_rows, w_down.shape[1])
+    rows = project(rows, down, routing.metadata)
     if after is not None:
-        rows = _check_rows("the result of the norm after the experts", after(rows), x, n_rows, x.shape[1])
+        rows = after(_fill_unused(rows, routing))
+        rows = _check_rows("the result of the norm after the experts", rows, x, n_rows, x.shape[1])
     return combine(rows, weights, routing)
 
 

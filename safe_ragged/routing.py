@@ -8,9 +8,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from .backend import backend_for
 from .checks import FLOATS, INTEGERS, check_count, check_devices, check_size, check_tensor
-from .dispatch import backend_for, can_skip_operator
-from .formats import MAX_ROWS, MAX_SLICES, MAX_TOPK_EXPERTS, empty_routing, plain_allocator
+from .dispatch import can_skip_operator
+from .formats import MAX_ROWS, MAX_SLICES, MAX_TOPK_EXPERTS, empty_routing
 from .metadata import RaggedTensorMetadata, metadata_from_base
 from .operators import define
 
@@ -62,7 +63,7 @@ def _route(expert_ids: Tensor, n_experts: int, expert_map: Tensor | None) -> tup
 
 
 def _route_fake(expert_ids: Tensor, n_experts: int, expert_map: Tensor | None) -> tuple[Tensor, ...]:
-    return empty_routing(expert_ids.shape[0], expert_ids.shape[1], n_experts, plain_allocator(expert_ids.device))
+    return empty_routing(expert_ids.shape[0], expert_ids.shape[1], n_experts, expert_ids.new_empty)
 
 
 define("route", _route, _route_fake)
@@ -107,7 +108,7 @@ def _topk_route(
 
 
 def _topk_route_fake(logits: Tensor, k: int, *options: Any) -> tuple[Tensor, ...]:
-    return *_topk_fake(logits, k), *empty_routing(logits.shape[0], k, logits.shape[1], plain_allocator(logits.device))
+    return *_topk_fake(logits, k), *empty_routing(logits.shape[0], k, logits.shape[1], logits.new_empty)
 
 
 def _topk_backward(grad: Tensor, logits: Tensor, expert_ids: Tensor, score: str, normalize: bool) -> Tensor:

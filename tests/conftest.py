@@ -9,7 +9,7 @@ import hypothesis
 import pytest
 import torch
 
-from safe_ragged import dispatch
+from safe_ragged import backend
 from tests.support.upstream import load_upstream
 
 HAS_GPU = torch.cuda.is_available()
@@ -41,8 +41,8 @@ class Target:
     """The interpreter's log, if the kernels run there."""
 
     def compile(self, function, **options):
-        backend = "inductor" if self.log is None else "aot_eager"
-        return torch.compile(function, **{"fullgraph": True, "backend": backend, **options})
+        compiler = "inductor" if self.log is None else "aot_eager"
+        return torch.compile(function, **{"fullgraph": True, "backend": compiler, **options})
 
     def tensor(self, values, dtype=torch.int32):
         return torch.tensor(values, dtype=dtype, device=self.device)
@@ -75,10 +75,10 @@ def kernels(monkeypatch):
     """The Triton kernels. Without a GPU they are interpreted, on poisoned memory, and a stray access fails the test."""
     if not importlib.util.find_spec("triton"):
         pytest.skip("needs Triton")
-    monkeypatch.setattr(dispatch, "_kernels", dispatch._load_kernels())
-    monkeypatch.setattr(dispatch, "_forced", "triton")
+    monkeypatch.setattr(backend, "_kernels", backend._load_kernels())
+    monkeypatch.setattr(backend, "_forced", "triton")
     if HAS_GPU:
-        monkeypatch.setattr(dispatch, "_forced", None)
+        monkeypatch.setattr(backend, "_forced", None)
         yield Target("cuda")
         return
     from tests.support.interpreter import interpret

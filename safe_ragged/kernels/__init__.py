@@ -1,49 +1,41 @@
-"""The Triton kernels: the functions of `safe_ragged.reference`, for GPUs, and some shortcuts that it lacks.
+"""The Triton back end.
 
 Every kernel follows these rules.
 
-1. It writes only to whole allocations, and gets each output's offset, row stride and length as arguments.
+1. It writes only to whole allocations. Where one holds padded outputs, it gets their offsets and row strides.
 2. No load or store leaves its tensor, whatever the input values are.
 3. The host never waits for the device.
-4. No tensor is written through two arguments, and no tuple is an argument.
+4. No tensor is written through two arguments. A kernel that a compiler sees, as the metadata's, takes no tuple.
 5. Nothing that varies with the token count is a `constexpr`, beyond a few fixed buckets.
-6. It runs on the tensor's device, and address arithmetic that can pass 2^31 is 64-bit.
-7. Its launch depends only on the arguments' layout and the TF32 setting, so that `replay` can repeat it.
+6. Address arithmetic that can pass 2^31 is 64-bit.
+7. Its launcher uses `runtime.empty` and `runtime.launch`, and no other PyTorch operation, so that it can be replayed.
+   It depends only on the geometry of its arguments and on the TF32 setting.
 """
 
-from .decoding import decode, suits_decode
-from .gates import gate_backward
-from .gemm.ragged import gated_matmul, matmul
-from .gemm.weight_grad import weight_grad
+from .fused import experts, experts_backward
+from .matmul import ragged_matmul, ragged_matmul_backward
 from .metadata.make import make_metadata
 from .metadata.remap import remap_metadata
 from .routing import route, topk_route
-from .routing.topk import topk, topk_backward
-from .rows import combine, slice_sum, slot_dots, spread, spread_tokens
-from .runtime.dependent import side_by_side
-from .runtime.records import replay
+from .routing.choice import topk, topk_backward
+from .rows import combine, slot_dots, spread, sum_into_sources
 
 NAME = "triton"
 
 __all__ = [
     "NAME",
     "combine",
-    "decode",
-    "gate_backward",
-    "gated_matmul",
+    "experts",
+    "experts_backward",
     "make_metadata",
-    "matmul",
+    "ragged_matmul",
+    "ragged_matmul_backward",
     "remap_metadata",
-    "replay",
     "route",
-    "side_by_side",
-    "slice_sum",
     "slot_dots",
     "spread",
-    "spread_tokens",
-    "suits_decode",
+    "sum_into_sources",
     "topk",
     "topk_backward",
     "topk_route",
-    "weight_grad",
 ]

@@ -6,8 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats import Slices
-from .runtime.dependent import PAST_L1, Neighbour, await_neighbour
-from .runtime.launch import await_inputs, cdiv, launch, power_of_two, strides
+from .runtime import cdiv, empty, launch, power_of_two, replayed, strides
+from .runtime.dependent import PAST_L1, Neighbour, await_inputs, await_neighbour
+from .slots import id_scalars, load_experts
 
 
 def _column_block(n_columns: int, most: int = 1024) -> int:
@@ -47,12 +48,11 @@ def combine_kernel(
     await_neighbour(OVERLAP and BESIDE)
 
 
-def combine(
-    rows: Tensor, row_indx: Tensor, weights: Tensor | None = None, *, neighbour: Neighbour | None = None
-) -> Tensor:
+@replayed
+def combine(rows: Tensor, row_indx: Tensor, weights: Tensor | None, neighbour: Neighbour | None = None) -> Tensor:
     """Return `[tokens, columns]`: the sum over `j` of `weights[token, j] * rows[row_indx[token, j]]`."""
     (n_tokens, k), n_columns = row_indx.shape, rows.shape[1]
-    out = torch.empty((n_tokens, n_columns), dtype=rows.dtype, device=rows.device)
+    out = empty(rows, (n_tokens, n_columns))
     block = _column_block(n_columns, 256 if n_tokens <= 128 else 1024)
     rows, row_indx = rows.contiguous(), row_indx.contiguous()
     beside = neighbour is not None and neighbour()
@@ -94,10 +94,11 @@ def spread_kernel(
         tl.store(Out + rows.to(tl.int64)[:, None] * n_columns + columns[None, :], values, mask=inside)
 
 
-def spread(x: Tensor, gather: Tensor, scale: Tensor | None = None) -> Tensor:
+@replayed
+def spread(x: Tensor, gather: Tensor, scale: Tensor | None) -> Tensor:
     """Return `[rows, columns]`: `x[gather[row]] * scale[row]`, and zeros for an index outside `x`."""
     n_rows, n_columns = gather.shape[0], x.shape[1]
-    out = torch.empty((n_rows, n_columns), dtype=x.dtype, device=x.device)
+    out = empty(x, (n_rows, n_columns))
     launch(
         spread_kernel, (cdiv(n_rows, 4), 1), out, x, gather.contiguous(), scale, *x.stride(), n_rows, *x.shape,
         ROWS=4, BLOCK=_column_block(n_columns), num_warps=4,
@@ -107,7 +108,7 @@ def spread(x: Tensor, gather: Tensor, scale: Tensor | None = None) -> Tensor:
 
 @triton.jit(do_not_specialize=["n_rows"])
 def spread_tokens_kernel(
-    Out, X, RowOf, row_stride, column_stride, n_rows, n_columns,
+    Out, X, RowOf, Weights, row_stride, column_stride, weight_token_stride, weight_rank_stride, n_rows, n_columns,
     K: tl.constexpr, BLOCK: tl.constexpr, BESIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP and not BESIDE)
@@ -119,18 +120,25 @@ def spread_tokens_kernel(
         for j in tl.range(0, K, loop_unroll_factor=max(min(K, 8), 1)):
             row = tl.load(RowOf + token * K + j, cache_modifier=PAST_L1)
             inside = (row >= 0) & (row < n_rows) & (columns < n_columns)
-            tl.store(Out + row.to(tl.int64) * n_columns + columns, values, mask=inside)
+            scaled = values
+            if Weights is not None:
+                Weight = Weights + token * weight_token_stride + tl.cast(j, tl.int64) * weight_rank_stride
+                scaled = values.to(tl.float32) * tl.load(Weight, cache_modifier=PAST_L1).to(tl.float32)
+            tl.store(Out + row.to(tl.int64) * n_columns + columns, scaled, mask=inside)
     await_neighbour(OVERLAP and BESIDE)
 
 
-def spread_tokens(x: Tensor, row_indx: Tensor, *, neighbour: Neighbour | None = None) -> Tensor:
-    """As in `reference`. It reads each token once, where `spread` reads it for each of its rows."""
+def spread_tokens(x: Tensor, row_indx: Tensor, weights: Tensor | None, neighbour: Neighbour | None = None) -> Tensor:
+    """Return `[tokens * k, columns]`, with `x[token] * weights[token, j]` in row `row_indx[token, j]`.
+
+    Other rows are left unwritten. It reads each token once, where `spread` reads it for each of its rows.
+    """
     (n_tokens, k), n_columns = row_indx.shape, x.shape[1]
-    out = torch.empty((n_tokens * k, n_columns), dtype=x.dtype, device=x.device)
+    out = empty(x, (n_tokens * k, n_columns))
     block = _column_block(n_columns)
     beside = neighbour is not None and neighbour()
     launch(
-        spread_tokens_kernel, (n_tokens, 1), out, x, row_indx, *x.stride(), *out.shape,
+        spread_tokens_kernel, (n_tokens, 1), out, x, row_indx, weights, *x.stride(), *strides(weights, 2), *out.shape,
         K=k, BLOCK=block, BESIDE=beside, num_warps=block // 256,
     )  # fmt: skip
     return out
@@ -138,7 +146,7 @@ def spread_tokens(x: Tensor, row_indx: Tensor, *, neighbour: Neighbour | None = 
 
 @triton.jit(do_not_specialize=["n_rows", "n_sources"])
 def slice_sum_kernel(
-    Out, X, Gather, Scale, Sizes, Offs, row_stride, column_stride, n_rows, n_sources, n_columns,
+    Out, X, Gather, Sizes, Offs, row_stride, column_stride, n_rows, n_sources, n_columns,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
@@ -149,35 +157,44 @@ def slice_sum_kernel(
     for first in range(0, size, ROWS):
         rows = first + tl.arange(0, ROWS)
         total += _load_rows(
-            X, Gather, Scale, start + rows, rows < size, columns, row_stride, column_stride, n_sources, n_columns
+            X, Gather, None, start + rows, rows < size, columns, row_stride, column_stride, n_sources, n_columns
         ).to(tl.float32)
     tl.store(Out + i.to(tl.int64) * n_columns + columns, tl.sum(total, 0), mask=columns < n_columns)
 
 
-def slice_sum(
-    x: Tensor, sizes: Tensor, offs: Tensor, gather: Tensor | None = None, scale: Tensor | None = None
-) -> Tensor:
-    """Return `[slices, columns]`: the sum over each slice of the rows of `x[gather]`, each times `scale[row]`."""
+@replayed
+def slice_sum(x: Tensor, sizes: Tensor, offs: Tensor, gather: Tensor | None) -> Tensor:
+    """Return `[slices, columns]`: the sum over each slice of the rows of `x[gather]`."""
     n_slices, n_rows, n_columns = sizes.shape[0], (x if gather is None else gather).shape[0], x.shape[1]
-    out = torch.empty((n_slices, n_columns), dtype=x.dtype, device=x.device)
+    out = empty(x, (n_slices, n_columns))
     rows, block = (8, 512) if n_rows <= 16 * n_slices else (64, 64)
     launch(
-        slice_sum_kernel, (n_slices, cdiv(n_columns, block)), out, x, gather, scale, sizes, offs, *x.stride(), n_rows,
+        slice_sum_kernel, (n_slices, cdiv(n_columns, block)), out, x, gather, sizes, offs, *x.stride(), n_rows,
         *x.shape, ROWS=rows, BLOCK=block, num_warps=4,
     )  # fmt: skip
     return out
 
 
-@triton.jit(do_not_specialize=["n_entries"])
+def sum_into_sources(rows: Tensor, gather: Tensor, n_sources: int) -> Tensor:
+    """Return `[n_sources, columns]`: each row added to the one that it was gathered from."""
+    sources, order = gather.sort(stable=True)
+    ids = torch.arange(n_sources + 1, dtype=torch.int32, device=rows.device)
+    offs = torch.searchsorted(sources, ids, out_int32=True)
+    return slice_sum(rows, offs.diff(), offs, order.int())
+
+
+@triton.jit(do_not_specialize=["map_length", "n_entries"])
 def slot_dots_kernel(
-    Out, X, Table, Index, x_row_stride, x_column_stride, table_row_stride, table_column_stride, n_entries, n_columns,
+    Out, X, Table, Ids, Map, token_stride, rank_stride, map_stride, map_length,
+    x_row_stride, x_column_stride, table_row_stride, table_column_stride, n_entries, n_columns,
     K: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     slot = tl.program_id(0).to(tl.int64)
-    entry = tl.load(Index + slot).to(tl.int64)
+    entry = load_experts(Ids, Map, token_stride, rank_stride, map_stride, map_length, slot, slot >= 0, n_entries, K)
+    entry = entry.to(tl.int64)
     total = tl.zeros([BLOCK], tl.float32)
-    for start in range(0, tl.where((entry >= 0) & (entry < n_entries), n_columns, 0), BLOCK):
+    for start in range(0, tl.where(entry >= 0, n_columns, 0), BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside, wide = columns < n_columns, columns.to(tl.int64)
         left = tl.load(X + slot // K * x_row_stride + wide * x_column_stride, mask=inside, other=0)
@@ -186,13 +203,14 @@ def slot_dots_kernel(
     tl.store(Out + slot, tl.sum(total, 0))
 
 
-def slot_dots(x: Tensor, table: Tensor, index: Tensor) -> Tensor:
-    """Return `[tokens, k]` in float32: `x[token] . table[index[token, j]]`, and 0 where the index is -1."""
-    out = torch.empty(index.shape, dtype=torch.float32, device=x.device)
+@replayed
+def slot_dots(x: Tensor, table: Tensor, index: Tensor, index_map: Tensor | None = None) -> Tensor:
+    """Return `[tokens, k]` in float32: `x[token] . table[index_map[index[token, j]]]`, and 0 outside the table."""
+    out = empty(x, index.shape, torch.float32)
     block = _column_block(x.shape[1])
     launch(
-        slot_dots_kernel, (index.numel(), 1), out, x, table, index.contiguous(), *x.stride(), *table.stride(),
-        *table.shape, K=index.shape[1], BLOCK=block, num_warps=block // 256,
+        slot_dots_kernel, (index.numel(), 1), out, x, table, index, index_map, *id_scalars(index, index_map),
+        *x.stride(), *table.stride(), *table.shape, K=index.shape[1], BLOCK=block, num_warps=block // 256,
     )  # fmt: skip
     return out
 
@@ -217,9 +235,10 @@ def zero_rest_kernel(
             tl.store(Tile + at, tl.zeros([8 * BLOCK], tl.float32), mask=at < length)
 
 
-def zero_rest(out: Tensor, slices: Slices, n_slices: int) -> None:
-    """Clear each tile of `out` that has a row in none of the first `n_slices` slices. The matmul comes after."""
+def zero_rest(out: Tensor, slices: Slices) -> None:
+    """Before a matmul, clear each tile of `out` with a row in none of the slices, which must not overlap."""
     launch(
-        zero_rest_kernel, (cdiv(out.shape[0], 64), 1), out, slices.sizes, slices.offs, n_slices, *out.shape,
+        zero_rest_kernel, (cdiv(out.shape[0], 64), 1), out, slices.sizes, slices.offs, slices.sizes.shape[0],
+        *out.shape,
         ROWS=64, BLOCK=256, num_warps=4,
     )  # fmt: skip

@@ -1,36 +1,27 @@
-"""The PyTorch path: the functions of `safe_ragged.kernels`, for any device."""
+"""The PyTorch back end, for any device."""
 
-from .experts import (
-    combine,
-    gate_backward,
-    gated_matmul,
-    matmul,
-    slice_sum,
-    slot_dots,
-    spread,
-    spread_tokens,
-    weight_grad,
-)
+from .fused import experts, experts_backward
+from .matmul import ragged_matmul, ragged_matmul_backward
 from .metadata import make_metadata, remap_metadata
 from .routing import route, topk, topk_backward, topk_route
+from .rows import combine, slot_dots, spread, sum_into_sources
 
 NAME = "torch"
 
 __all__ = [
     "NAME",
     "combine",
-    "gate_backward",
-    "gated_matmul",
+    "experts",
+    "experts_backward",
     "make_metadata",
-    "matmul",
+    "ragged_matmul",
+    "ragged_matmul_backward",
     "remap_metadata",
     "route",
-    "slice_sum",
     "slot_dots",
     "spread",
-    "spread_tokens",
+    "sum_into_sources",
     "topk",
     "topk_backward",
     "topk_route",
-    "weight_grad",
 ]

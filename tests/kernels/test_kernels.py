@@ -12,7 +12,9 @@ import safe_ragged.kernels  # noqa: E402
 from safe_ragged import reference  # noqa: E402
 from safe_ragged.formats import Gate, Slices  # noqa: E402
 from safe_ragged.kernels.decoding import few_tokens, small_batch  # noqa: E402
-from safe_ragged.kernels.gemm import tiles  # noqa: E402
+from safe_ragged.kernels.gemm import ragged, tiles  # noqa: E402
+from safe_ragged.kernels.gemm.weight_grad import weight_grad  # noqa: E402
+from safe_ragged.weights import Projection  # noqa: E402
 from tests.support.ahead_of_time import GPUS, compile_only  # noqa: E402
 
 
@@ -49,7 +51,7 @@ def test_every_kernel_compiles_ahead_of_time(gpu):
         expert_layer(64, torch.float32, train=False)
         x, w, ids = torch.zeros(1, 256), torch.zeros(4, 256, 256).mT, torch.zeros(1, 2, dtype=torch.int64)
         safe_ragged.moe_experts(x, ids, x[:, :2], w, w[:, :128])
-        safe_ragged.kernels.spread(x, ids[0])
+        safe_ragged.moe_experts(x, ids, x[:, :2], w.requires_grad_(), w, activation=torch.relu).sum().backward()
         expert_layer(4096)
     assert {kernel.name for kernel in compiled} == all_kernel_names()
     assert all(kernel.asm["hsaco" if gpu == "gfx942" else "cubin"] for kernel in compiled)
@@ -78,16 +80,17 @@ def test_row_counts_cause_no_compilation():
         assert len({kernel.hash for kernel in compiled}) == len(compiled) // 4
 
 
-SHIPPED = sorted({(problem.kernel, problem.k_major, choice) for problem, choice in tiles._tables().get("sm90", [])})
+DENSE = [entry for entry in tiles._tables()["sm90"] if entry[0].format == "dense16"]
+SHIPPED = sorted({(problem.kernel, problem.k_major, choice) for problem, choice in DENSE})
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("kernel", "k_major", "choice"), SHIPPED, ids=str)
 def test_every_shipped_tile(kernels, kernel, k_major, choice):
-    """On widths that suit the copy engine but are no multiple of a tile, with operands whose products are exact."""
+    """On widths that suit TMA but are no multiple of a tile, with operands whose products are exact."""
     if kernels.device == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("these tiles are for Hopper")
-    device, ours = kernels.device, safe_ragged.kernels
+    device = kernels.device
 
     def integers(*shape):
         return torch.randint(-1, 2, shape, device=device).bfloat16()
@@ -97,26 +100,27 @@ def test_every_shipped_tile(kernels, kernel, k_major, choice):
     x, bias, gather = integers(150, 80), integers(3, 288), torch.randint(-1, 150, (150,), device=device).int()
     w = integers(3, 288, 80).mT if k_major else integers(3, 80, 288)
     gates = Gate("swiglu"), Gate("clamped_swiglu", 1.702, 7.0)
+    projection, spans = Projection(w, bias), (slices.sizes, slices.offs)
     if kernel in ("matmul", "gathered"):
-        arguments = x, w, slices, bias, gather if kernel == "gathered" else None
-        assert torch.equal(ours.matmul(*arguments, zero_rest=True, tiles=choice), reference.matmul(*arguments))
+        gather = gather if kernel == "gathered" else None
+        got = ragged.matmul(x, projection, slices, gather, zero_rest=True, tiles=choice)
+        assert torch.equal(got, reference.ragged_matmul(x, projection, *spans, gather))
     elif kernel == "weight_grad":
         grad = integers(150, 288)
         x[140:] = grad[140:] = torch.nan
-        assert torch.equal(
-            ours.weight_grad(x, grad, slices, w, tiles=choice), reference.weight_grad(x, grad, slices, w)
-        )
+        _, expected, _ = reference.ragged_matmul_backward(grad, x, projection, *spans, None, (False, True, False))
+        assert torch.equal(weight_grad(x, grad, slices, w, tiles=choice), expected)
     elif kernel == "gated":
+        expected = reference.ragged_matmul(x, projection, *spans, gather)
         for gate in gates:
-            out, pre = ours.gated_matmul(x, w, slices, bias, gather, gate, save=True, tiles=choice)
-            expected, expected_pre = reference.gated_matmul(x, w, slices, bias, gather, gate, save=True)
-            assert torch.equal(pre, expected_pre)
-            torch.testing.assert_close(out[:140], expected[:140])
+            out, pre = ragged.gated_matmul(x, projection, slices, gather, gate, save=True, tiles=choice)
+            assert torch.equal(pre, expected)
+            torch.testing.assert_close(out[:140], reference.gates.apply_gate(pre[:140].float(), gate).bfloat16())
     else:
         pre = (x[:2, None] @ w[[2, 0]])[:, 0] + bias[[2, 0]]
         project = few_tokens.slot_matmul if kernel.endswith("decode") else small_batch.batch_matmul
         for gate in gates if kernel.startswith("gated") else [None]:
-            got, _ = project(x[:2], w, bias, kernels.tensor([[2], [0]]), None, gate, tiles=choice)
+            got, _ = project(x[:2], projection, kernels.tensor([[2], [0]]), None, gate, tiles=choice)
             expected = pre if gate is None else reference.gates.apply_gate(pre.float(), gate).bfloat16()
             torch.testing.assert_close(got, expected)
 
@@ -127,5 +131,5 @@ def test_a_tile_that_exceeds_shared_memory_runs_with_fewer_stages():
     slices = Slices(metadata.slice_sizes, metadata.slice_offs, metadata.block_schedule_data)
     x, w = (torch.randint(-1, 2, shape, device="cuda").bfloat16() for shape in ((150, 256), (1, 256, 128)))
     for _ in range(2):
-        got = safe_ragged.kernels.matmul(x, w, slices, tiles=tiles.Tiles(128, 128, 128, 4, 5))
+        got = ragged.matmul(x, Projection(w), slices, tiles=tiles.Tiles(128, 128, 128, 4, 5))
         assert torch.equal(got, x @ w[0])

@@ -1,49 +1,53 @@
-"""Prepared launches, and operators that are repeated from a record."""
+"""Calls that are repeated from a plan."""
 
 import contextlib
-import functools
 import gc
-import itertools
+import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 triton = pytest.importorskip("triton")
 
-from triton.backends.nvidia import driver  # noqa: E402
+import triton.language as tl  # noqa: E402
 
 import safe_ragged  # noqa: E402
-from safe_ragged import fused  # noqa: E402
-from safe_ragged.formats import Slices  # noqa: E402
-from safe_ragged.kernels.gemm import tiles  # noqa: E402
-from safe_ragged.kernels.runtime import launch, prepared, records  # noqa: E402
+from safe_ragged import torch_private  # noqa: E402
+from safe_ragged.kernels import fused, rows  # noqa: E402
+from safe_ragged.kernels.gemm.ragged import matmul  # noqa: E402
+from safe_ragged.kernels.runtime import device, empty, launch, replay, replayed  # noqa: E402
+from safe_ragged.kernels.runtime.dependent import side_by_side  # noqa: E402
+from safe_ragged.weights import Projection  # noqa: E402
 from tests.conftest import poisoned_memory  # noqa: E402
-from tests.experts.test_moe import layer_inputs, ours  # noqa: E402
+from tests.support import oracle  # noqa: E402
 from tests.support.accuracy import outputs_and_gradients  # noqa: E402
-from tests.support.ahead_of_time import compile_only  # noqa: E402
 from tests.support.direct import direct_launches  # noqa: E402
+from tests.support.layers import layer_inputs, ours  # noqa: E402
 
 
 @pytest.fixture
 def played(kernels, monkeypatch):
-    """Start without records, and list those that are played."""
-    played, play = [], records.Record.play
-    monkeypatch.setattr(records, "_records", {})
-    monkeypatch.setattr(records.Record, "play", lambda self, inputs: played.append(self) or play(self, inputs))
+    """Start without plans, and list the plan of each replay."""
+    played, write_plan = [], replay.write_plan
+
+    def watched(*arguments):
+        plan = write_plan(*arguments)
+        return lambda *sizes: (run := plan(*sizes)) and (lambda *where: played.append(plan) or run(*where))
+
+    for name, value in (("_plans", {}), ("_runs", {}), ("write_plan", watched)):
+        monkeypatch.setattr(replay, name, value)
+    monkeypatch.setattr(torch_private, "shortcuts", True)
     if kernels.log:  # Hopper's tiles, which have descriptors
-        monkeypatch.setattr(tiles, "hardware", lambda device: launch.Hardware("sm90", 4, False))
+        monkeypatch.setattr(device, "_describe", lambda where: device.Hardware("sm90", 4, False))
     with direct_launches() if kernels.log else contextlib.nullcontext():
         yield played
 
 
 def never_replayed(function, *arguments):
-    with mock.patch.object(safe_ragged.kernels, "replay", lambda function, arguments: function(*arguments)):
+    with mock.patch.object(torch_private, "shortcuts", False):
         return function(*arguments)
 
 
@@ -62,46 +66,107 @@ def assert_same_bits(function, *arguments):
     ("n_tokens", "n_inputs"), [(0, 4), (1, 4), (20, 4), (1, 6), pytest.param(2000, 4, marks=pytest.mark.gpu)]
 )
 def test_a_replay_gives_the_same_bits_for_other_tensors(kernels, played, n_tokens, n_inputs):
-    calls = [fresh_call(kernels.device, n_tokens, n_inputs=n_inputs, hidden=32, inner=64) for _ in range(3)]
+    calls = [fresh_call(kernels.device, n_tokens, n_inputs=n_inputs, hidden=32, inner=64) for _ in range(2)]
     for layer, inputs, grad in calls:
         assert_same_bits(outputs_and_gradients, layer, inputs, grad)
         assert_same_bits(layer, *[tensor.detach() for tensor in inputs])
-    assert len(played) == (3 if n_inputs == 4 else 2)  # with `b_down`, the backward pass also computes in PyTorch
+    assert len(played) == 3
 
 
-def test_another_layout_has_its_own_record(kernels, played):
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("recorded", "new"), [(20, [17, 24]), pytest.param(3000, [2049, 2560, 4096], marks=pytest.mark.gpu)]
+)
+def test_a_new_token_count_is_replayed_at_its_first_call(kernels, played, recorded, new):
+    for n_tokens in (recorded, *new):
+        layer, inputs, grad = fresh_call(kernels.device, n_tokens, n_inputs=6)
+        assert_same_bits(outputs_and_gradients, layer, inputs, grad)
+        assert_same_bits(layer, *inputs)
+    assert len(played) == 3 * len(new) and len(set(played)) == 3
+
+
+@pytest.mark.parametrize("n_experts", [8, pytest.param(128, marks=pytest.mark.gpu)])
+def test_routing_and_metadata_are_right_for_sizes_in_any_order(kernels, played, n_experts):
+    counts = [*range(12), 16, 17, 18, 64, 65, 66] if kernels.log else [*range(70), *range(70, 20000, 397)]
+    for n_tokens in random.Random(0).sample(counts, len(counts)):
+        _, ids, routing = safe_ragged.topk_route(torch.randn(n_tokens, n_experts, device=kernels.device), 2)
+        expected = oracle.routing(ids, n_experts)
+        assert oracle.routing_as_lists(routing) == expected
+        assert oracle.routing_as_lists(safe_ragged.route(ids, n_experts)) == expected
+        metadata = safe_ragged.make_ragged_tensor_metadata(routing.metadata.slice_sizes, 3 * n_tokens)
+        assert oracle.as_lists(metadata) == oracle.metadata(expected["slice_sizes"], 3 * n_tokens)
+    assert len(played) > 1.5 * len(counts)
+
+
+def test_a_ragged_matmul_is_replayed_for_other_rows(kernels, played):
+    w = torch.randn(2, 32, 32, device=kernels.device).half()
+    for n_rows in (20, 27):
+        metadata = safe_ragged.make_ragged_tensor_metadata(kernels.tensor([5, n_rows - 7]), n_rows)
+        x = torch.randn(n_rows, 32, device=kernels.device).half()
+        assert_same_bits(outputs_and_gradients, lambda *a: safe_ragged.ragged_matmul(*a, metadata), (x, w), x)  # noqa: B023
+    assert len(played) == 3
+
+
+def test_another_layout_has_its_own_plan(kernels, played):
     layer, (x, *others), _ = fresh_call(kernels.device, 20)
     unaligned = torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
-    for variant in (x, x.T.contiguous().T, unaligned):
-        for _ in range(3):
-            assert_same_bits(layer, variant, *others)
-    assert len({id(record) for record in played}) == 3
+    odd_stride = torch.cat([x, x[:, :1]], 1)[:, :-1]
+    for variant in (x, x.T.contiguous().T, unaligned, odd_stride) * 2:
+        assert_same_bits(layer, variant, *others)
+    assert len(played) == len(set(played)) == 4
 
 
-def test_a_call_whose_arguments_share_an_address_is_not_recorded(kernels, played):
-    layer, inputs, grad = fresh_call(kernels.device, 20)
-    for gradient in (inputs[0], inputs[0], grad, grad, inputs[0]):
+def test_arguments_that_shared_an_address_may_part(kernels, played):
+    layer, inputs, grad = fresh_call(kernels.device, 5)
+    for gradient in (inputs[0], grad):
         assert_same_bits(outputs_and_gradients, layer, inputs, gradient)
-    assert len(played) == 3 + 2
+    assert len(played) == 2
+
+
+@triton.jit
+def add_one_kernel(Out, X, UNUSED=None):
+    tl.store(Out + tl.arange(0, 16), tl.load(X + tl.arange(0, 16)) + 1)
+
+
+def add_one(x, out=None, *more):
+    out = empty(x, x.shape) if out is None else out
+    launch(add_one_kernel, (1, 1), out, x, *more)
+    return out
+
+
+def plain_launch(x):
+    add_one_kernel[1,](out := add_one(x), out)
+    return out
+
+
+def foreign_descriptor(x):
+    """Triton's own class, as Gluon's, holds a tensor that a replay could not change."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return add_one(add_one(x), None, TensorDescriptor.from_tensor(torch.zeros(16, device=x.device), [16]))
 
 
 @pytest.mark.parametrize(
-    "finish",
-    [lambda rows: rows.add_(1), lambda rows: rows.T.contiguous(), lambda rows: rows[1:], lambda rows: rows.float()],
+    "add_two",
+    [
+        lambda x: add_one(x).add_(1),
+        lambda x: torch.add(add_one(x), 1),
+        lambda x: add_one(add_one(x, torch.empty(16, device=x.device))),
+        lambda x: add_one(add_one(x)).as_strided((16,), (1,), 0),
+        lambda x: add_one(add_one(x), torch.empty(16, device=x.device)),
+        plain_launch,
+        foreign_descriptor,
+    ],
 )
-@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
-def test_a_call_that_does_more_than_launch_is_not_replayed(kernels, played, finish, mode):
-    def function(x, gather):
-        return [finish(safe_ragged.kernels.spread(x, gather))]
-
-    with mode():
+def test_what_the_recorder_does_not_understand_is_never_replayed(kernels, played, add_two):
+    for function, amount, n_played in ((replayed(add_two), 2, 0), (replayed(lambda x: add_one(x, None, 0)), 1, 2)):
         for _ in range(3):
-            x, gather = torch.randn(4, 8, device=kernels.device).half(), kernels.tensor([2, 0])
-            assert torch.equal(records.replay(function, (x, gather))[0], finish(x[gather]))
-    assert not played
+            x = torch.randint(100, (16,), device=kernels.device).float()
+            assert torch.equal(function(x), x + amount)
+        assert len(played) == n_played
 
 
-def test_a_record_keeps_no_tensor_alive(kernels, played):
+def test_a_plan_keeps_no_tensor_alive(kernels, played):
     storages = []
     for _ in range(3):
         layer, inputs, _ = fresh_call(kernels.device, 20)
@@ -149,7 +214,7 @@ def test_threads_replay_on_their_own_streams(played):
 def test_kernels_side_by_side_give_the_bits_of_one_after_the_other(played, memory, n_tokens, hidden, inner):
     """Either of the two may finish first. The calls take turns, so stale memory never holds the right values."""
     calls = [fresh_call("cuda", n_tokens, hidden=hidden, inner=inner) for _ in range(2)]
-    with mock.patch.object(safe_ragged.kernels, "side_by_side", lambda matmul, mover: (matmul(), mover())):
+    with mock.patch.object(fused, "side_by_side", lambda product, mover: (product(), mover())):
         expected = [never_replayed(outputs_and_gradients, *call) for call in calls]
     with memory():
         got = [never_replayed(outputs_and_gradients, *call) for call in calls * 3]
@@ -162,33 +227,40 @@ def test_kernels_side_by_side_give_the_bits_of_one_after_the_other(played, memor
         torch.testing.assert_close(got, expected * 8, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["spread_tokens", "combine"])
-def test_a_mover_never_writes_where_its_neighbour_reads(kernels, played, name):
+@pytest.mark.parametrize("mover", [rows.spread_tokens, rows.combine])
+def test_a_mover_never_writes_where_its_neighbour_reads(kernels, played, monkeypatch, mover):
     """The matmul is the last to read its rows, so they would be free for the mover if that came after it."""
-    backend = safe_ragged.kernels
 
+    @replayed
     def function(x, w, ids):
-        slices, _, _, row_indx = fused._sort(backend, ids, 2, None)
-        mover = functools.partial(getattr(backend, name), x, row_indx)
-        held = [mover()]
-        product, rows = backend.side_by_side(lambda: backend.matmul(held.pop(), w, slices), mover)
-        return product, backend.combine(rows, row_indx)
+        slices, _, row_indx = fused.sort(ids, 2, None)
+        held = [mover(x, row_indx, None)]
+        return side_by_side(lambda: matmul(held.pop(), Projection(w), slices), lambda it: mover(x, row_indx, None, it))
 
+    allocate, alive, most = torch_private.empty_on_current_device, weakref.WeakSet(), []
+
+    def watched(shape, *layout):
+        tensor = allocate(shape, *layout)
+        if len(shape) == 2:
+            alive.add(tensor.untyped_storage())
+            most.append(len(alive))
+        return tensor
+
+    monkeypatch.setattr(torch_private, "empty_on_current_device", watched)
     x, _, w, _ = fresh_call(kernels.device, 8)[1]
-    for _ in range(3):
-        assert torch.equal(records.replay(function, (x, w, kernels.tensor([[0]] * 8)))[1], x)
-    _, first, _, mover, _ = (addresses for _, addresses in played[0].launches)
-    assert first[0] != mover[0]
+    for _ in range(2):
+        _, moved = function(x, w, kernels.tensor([[0]] * 8))
+        assert torch.equal(moved, x)
+    assert most == [1, 2, 3] and len(alive) == 2
 
 
 def test_large_calls_trade_no_memory_for_speed(kernels, played, monkeypatch):
     call = fresh_call(kernels.device, 5)
     expected = never_replayed(outputs_and_gradients, *call)
-    monkeypatch.setattr(records, "_MOST_SCRATCH", 0)
     monkeypatch.setattr(fused, "_MOST_BYTES_FOR_OVERLAP", 0)
-    with mock.patch.object(safe_ragged.kernels, "side_by_side", wraps=safe_ragged.kernels.side_by_side) as pairs:
-        torch.testing.assert_close([outputs_and_gradients(*call) for _ in range(3)], [expected] * 3, rtol=0, atol=0)
-    assert not played and pairs.call_count == 3  # the first pair of each pass, which adds no memory
+    with mock.patch.object(fused, "side_by_side", wraps=side_by_side) as pairs:
+        torch.testing.assert_close(outputs_and_gradients(*call), expected, rtol=0, atol=0)
+    assert pairs.call_count == 1  # the first pair, which adds no memory
 
 
 @pytest.mark.parametrize("kind", [torch.nn.Parameter, type("Tagged", (torch.Tensor,), {})])
@@ -208,7 +280,7 @@ def test_a_replay_can_be_the_first_work_of_a_thread(played, n_tokens):
         other_layer(*other_inputs)
     with ThreadPoolExecutor(1) as pool:
         assert torch.equal(pool.submit(layer, *inputs).result(), never_replayed(layer, *inputs))
-    assert len(played) == 2
+    assert len(played) == 3
 
 
 @pytest.mark.gpu
@@ -221,65 +293,4 @@ def test_a_profiler_hears_of_every_launch(played):
         assert torch.equal(layer(*inputs), expected)
     finally:
         hooks.remove(heard.append)
-    assert len(heard) == len(played[0].launches)
-
-
-@given(st.lists(st.tuples(st.integers(1, 3000), st.integers(0, 5), st.integers(0, 3)), max_size=8))
-def test_buffers_that_live_together_never_overlap(lives):
-    buffers = [records.Buffer(size, first, first + length) for size, first, length in lives]
-    offsets, size = records.pack(buffers)
-    assert all(offsets[buffer] % 512 == 0 and offsets[buffer] + buffer.size <= size for buffer in buffers)
-    for a, b in itertools.combinations(buffers, 2):
-        if a.first <= b.last and b.first <= a.last:
-            assert offsets[a] + a.size <= offsets[b] or offsets[b] + b.size <= offsets[a]
-
-
-def test_buffers_that_follow_each_other_share_memory():
-    assert records.pack([records.Buffer(1024, 0, 1), records.Buffer(512, 1, 2), records.Buffer(1024, 2, 3)])[1] == 1536
-
-
-def as_addresses(value):
-    if isinstance(value, (list, tuple)):
-        return [as_addresses(part) for part in value]
-    return value.data_ptr() if isinstance(value, torch.Tensor) else value
-
-
-@pytest.mark.parametrize("tma", [0, 2])
-@pytest.mark.parametrize("known", [True, False])
-def test_a_prepared_launch_gives_the_driver_what_triton_gives_it(known, tma, monkeypatch):
-    """With Triton's own Python launcher, over a stand-in for its C module."""
-    x, w = torch.zeros(256, 64).half(), torch.zeros(1, 64, 128).half()
-    slices = Slices(*[torch.zeros(shape, dtype=torch.int32) for shape in (1, 2, (4, 16))])
-    with (
-        compile_only("sm_90") as compiled,
-        mock.patch.object(launch, "_compile_and_run", wraps=launch._compile_and_run) as run,
-    ):
-        safe_ragged.kernels.matmul(x, w, slices, tiles=tiles.Tiles(64, 64, 64, 4, 2, tma=tma))
-        kernel, grid, arguments, constants = run.call_args.args
-
-    def encode(*fields):
-        return f"map of {fields}"
-
-    module = mock.Mock()
-    module.fill_tma_descriptor = module.fill_tma_descriptor_tiled = encode
-    monkeypatch.setattr(triton.runtime.driver, "_active", SimpleNamespace(utils=module))
-    monkeypatch.setattr(prepared, "_KNOWN_WRAPPERS", known and prepared._KNOWN_WRAPPERS)
-    for name in ("compile_module_from_src", "library_dirs", "annotate_arguments", "make_kernel_signature"):
-        monkeypatch.setattr(driver, name, lambda *arguments, **options: module, raising=False)
-    launcher = driver.CudaLauncher(compiled[0].src, compiled[0].metadata)
-    binary = SimpleNamespace(run=launcher, function=7, packed_metadata=8, metadata=compiled[0].metadata)
-    found = launch.Compiled(binary, [constants[name] for name in kernel.arg_names[len(arguments) :]])
-    ready = prepared.Prepared(found, grid, arguments)
-
-    moved, addresses = [], []
-    for argument in arguments:
-        if isinstance(tensor := getattr(argument, "base", argument), torch.Tensor):
-            addresses.append((other := tensor.clone()).data_ptr())
-            argument = other if tensor is argument else prepared.descriptor_of(vars(argument), other)
-        moved.append(argument)
-    launcher(*grid, 1, 9, *found.handles, *moved, *found.constexprs)
-    ready.launcher(*ready.fill(9, addresses))
-    theirs, mine = (as_addresses(call.args) for call in module.launch.call_args_list)
-    assert mine == theirs and str(mine).count("map of") == (3 if tma else 0)
-    assert ready.compiled is found
-    assert (ready.launcher is not launcher) == prepared._KNOWN_WRAPPERS
+    assert len(heard) == 3 and len(played) == 2

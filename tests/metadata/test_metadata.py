@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import safe_ragged
 from safe_ragged import RaggedTensorMetadata, make_ragged_tensor_metadata, remap_ragged_tensor_metadata
-from safe_ragged.dispatch import backend_for
+from safe_ragged.backend import backend_for
 from safe_ragged.formats import metadata_layout
 from tests.support import oracle
 

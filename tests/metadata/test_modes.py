@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import safe_ragged
-from safe_ragged import dispatch, make_ragged_tensor_metadata, reference, remap_ragged_tensor_metadata
+from safe_ragged import backend, make_ragged_tensor_metadata, reference, remap_ragged_tensor_metadata
 from tests.support import oracle
 
 B = [3, 0, 17, 5]
@@ -257,7 +257,7 @@ def test_a_cached_graph_does_not_outlive_the_code_that_it_inlined(monkeypatch):
     assert make(sizes, 25).slice_sizes.tolist() == B
     torch.compiler.reset()
     monkeypatch.setattr(reference, "make_metadata", lambda *arguments: original(*arguments) + 1)
-    monkeypatch.setattr(dispatch, "_DIGEST", "another release")
+    monkeypatch.setattr(backend, "_DIGEST", "another release")
     assert make(sizes, 25).slice_sizes.tolist() == [size + 1 for size in B]
 
 

@@ -7,9 +7,8 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from safe_ragged import dispatch
-from safe_ragged.kernels.gemm import tiles
-from safe_ragged.kernels.runtime import launch
+from safe_ragged import backend
+from safe_ragged.kernels.runtime import device
 from tests.support.interpreter import pretend_gpu
 
 # The target, and the shared memory that a program may use on it.
@@ -24,20 +23,19 @@ GPUS = {
 @contextlib.contextmanager
 def compile_only(gpu):
     """Turn each launch into a compilation for `gpu`, and yield the list of compiled kernels."""
-    compiled, run = [], JITFunction.run
-    hardware = launch.Hardware("sm90" if gpu == "sm_90" else "generic", 132, gpu == "sm_90")
+    compiled, run, empty = [], JITFunction.run, torch.empty_strided
+    hardware = device.Hardware("sm90" if gpu == "sm_90" else "generic", 132, gpu == "sm_90")
 
     def warm_up(kernel, *args, grid, warmup, **kwargs):
         compiled.append(run(kernel, *args, grid=grid, warmup=True, **kwargs))
+        return compiled[-1]
 
     with (
         pretend_gpu(GPUS[gpu][0]),
         mock.patch.object(JITFunction, "run", warm_up),
-        mock.patch.object(dispatch, "_forced", "triton"),
+        mock.patch.object(backend, "_forced", "triton"),
         # No kernel runs, and PyTorch still indexes with the results.
-        mock.patch.object(torch, "empty", torch.zeros),
-        mock.patch.object(torch, "empty_strided", lambda shape, strides, **options: torch.zeros(shape, **options)),
-        mock.patch.object(launch, "hardware", lambda device: hardware),
-        mock.patch.object(tiles, "hardware", lambda device: hardware),
+        mock.patch.object(torch, "empty_strided", lambda *args, **options: empty(*args, **options).zero_()),
+        mock.patch.object(device, "_describe", lambda device: hardware),
     ):
         yield compiled

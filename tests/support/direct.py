@@ -1,14 +1,16 @@
-"""Direct launches without a GPU: a launcher that takes addresses, as Triton's does, and runs the interpreter."""
+"""Replays without a GPU: a launcher that takes addresses, as Triton's C launcher does, and runs the interpreter."""
 
 import contextlib
 import ctypes
+import dataclasses
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from safe_ragged.kernels.runtime import launch, plans, prepared, records
+from safe_ragged import torch_private
+from safe_ragged.formats import PLAIN_TYPES
+from safe_ragged.kernels.runtime import launching, replay, triton_private
 
 
 def _tensor_at(address, dtype):
@@ -16,30 +18,50 @@ def _tensor_at(address, dtype):
     return torch.frombuffer((ctypes.c_char * 2**30).from_address(address or 16), dtype=dtype)
 
 
-def _restore(argument, dtype):
-    if isinstance(argument, TensorDescriptor):
-        return prepared.descriptor_of(vars(argument), _tensor_at(argument.base.data_ptr(), argument.base.dtype))
-    return _tensor_at(argument, dtype) if dtype and isinstance(argument, int) else argument
+def _restorer(argument):
+    """From what a replay passes for this argument to what the interpreter takes. It keeps no tensor."""
+    if isinstance(argument, torch.Tensor):
+        return lambda address, dtype=argument.dtype: _tensor_at(address, dtype)
+    if not isinstance(argument, tuple):
+        return lambda value: value
+    parts, make = [*map(_restorer, argument)], getattr(type(argument), "_make", tuple)
+    return lambda values: make(restore(value) for restore, value in zip(parts, values, strict=True))
 
 
 def _compile_and_run(kernel, grid, arguments, constants):
-    dtypes = [getattr(argument, "dtype", None) for argument in arguments]
+    kernel[grid](*arguments, **constants)
+    return SimpleNamespace(run=None, kernel=kernel, restore=_restorer(arguments), n_arguments=len(arguments))
 
-    def launcher(x, y, z, stream, function, metadata, launch_metadata, enter_hook, exit_hook, *given):
-        with torch._C._DisableTorchDispatch():  # the interpreter's own tensors are no part of a recorded call
-            kernel[x, y](*map(_restore, given, dtypes), *given[len(dtypes) :])
 
-    with torch._C._DisableTorchDispatch():
-        kernel[grid](*arguments, **constants)
-    return SimpleNamespace(run=launcher, function=None, packed_metadata=None, metadata=None)
+class _Direct:
+    head, is_nested = (), False
+
+    def __init__(self, binary):
+        self.binary = binary
+
+    def function(self, x, y, z, stream, *given):
+        n = self.binary.n_arguments
+        self.binary.kernel[x, y](*self.binary.restore(given[:n]), *given[n:])
+
+    def encoder(self, position, descriptor):
+        def encode(address, shape, strides):
+            base = _tensor_at(address, descriptor.base.dtype)
+            return [dataclasses.replace(descriptor, base=base, shape=shape, strides=strides).for_triton()]
+
+        return encode
 
 
 @contextlib.contextmanager
 def direct_launches():
     """Inside `interpret`, send CPU tensors the way that those on the current GPU go."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(launch, "_compile_and_run", _compile_and_run))
-        for module in (launch, plans, records):
-            stack.enter_context(mock.patch.object(module, "is_direct", lambda tensor: True))
-            stack.enter_context(mock.patch.object(module, "current_stream", lambda tensor: 0))
+    cuda_names = {
+        "current_stream": lambda device: 0,
+        "empty_on_current_device": lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype),
+    }
+    with (
+        mock.patch.object(launching, "_compile_and_run", _compile_and_run),
+        mock.patch.object(triton_private, "Direct", _Direct),
+        mock.patch.object(replay, "is_direct", lambda tensor: torch_private.shortcuts and type(tensor) in PLAIN_TYPES),
+        mock.patch.multiple(torch_private, create=True, **cuda_names),
+    ):
         yield

@@ -16,6 +16,7 @@ import torch
 import torch.utils._triton
 import triton
 import triton.language as tl
+from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
@@ -128,7 +129,7 @@ def interpret():
     builder = interpreter.interpreter_builder
 
     def launch(kernel, *args, grid, warmup, **kwargs):
-        values = [value.base if hasattr(value, "block_shape") else value for value in (*args, *kwargs.values())]
+        values = [value.base if hasattr(value, "block_shape") else value for value in tree_leaves((args, kwargs))]
         storages = [value.untyped_storage() for value in values if isinstance(value, torch.Tensor)]
         log.extents = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
         log.launches.append(kernel.fn.__name__)

@@ -6,28 +6,27 @@ rows cost nothing. A result lies in the row of its slot, or of the token's first
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ...formats import Gate
-from ..gates import activate, pairing_of
-from ..gemm.operands import halves, precision
-from ..gemm.product import tile_product, weight_descriptor
+from ...weights import Projection
+from ..gemm.gates import gated
+from ..gemm.product import product_arguments, tile_product
 from ..gemm.tiles import Tiles, choose_tiles
-from ..routing.slots import id_scalars, load_experts
-from ..runtime.launch import await_inputs, cdiv, power_of_two, strides
-from ..runtime.plans import Launch, cache_by_layout
+from ..runtime import cdiv, launch, power_of_two
+from ..runtime.dependent import await_inputs
+from ..slots import id_scalars, load_experts
+from .few_tokens import slot_outputs
 
 
 @triton.jit(do_not_specialize=["map_length", "n_experts", "n_tokens"])
 def batch_matmul_kernel(
-    Out, RowOf, X, W, Bias, Ids, Map, token_stride, rank_stride, map_stride, map_length,
-    x_row_stride, x_k_stride, w_expert_stride, w_k_stride, w_n_stride, bias_expert_stride, bias_n_stride,
-    n_experts, n_tokens, n_in, n_out, alpha, limit, K: tl.constexpr, K_PADDED: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GATE: tl.constexpr, PAIRING: tl.constexpr,
-    EVEN_K: tl.constexpr, PRECISION: tl.constexpr, W_TMA: tl.constexpr, K_MAJOR: tl.constexpr, OVERLAP: tl.constexpr,
+    Out, RowOf, X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, alpha, limit,
+    Ids, Map, token_stride, rank_stride, map_stride, map_length, n_experts, n_tokens,
+    K: tl.constexpr, K_PADDED: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GATE: tl.constexpr,
+    PAIRING: tl.constexpr, EVEN_K: tl.constexpr, PRECISION: tl.constexpr, K_MAJOR: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """With a gate, `X` has a row for each token. Without, it has one for each slot, and `RowOf` is written."""
     if GATE is not None:
@@ -47,48 +46,18 @@ def batch_matmul_kernel(
     if is_chosen:
         n = column * (BN if GATE is None else BN // 2)
         total = tile_product(
-            X, W, Bias, 0, 0, rows if GATE is None else tokens, is_row, expert, n,
-            x_row_stride, x_k_stride, w_expert_stride, w_k_stride, w_n_stride, bias_expert_stride, bias_n_stride,
-            n_in, n_out, BN, BK, PAIRING, EVEN_K, PRECISION, False, W_TMA, K_MAJOR,
+            X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, 0, 0, rows if GATE is None else tokens, is_row,
+            expert, n, BN, BK, PAIRING, EVEN_K, PRECISION, K_MAJOR, False,
         )  # fmt: skip
         if GATE is not None:
-            if PAIRING == "interleaved":
-                gating, linear = tl.split(tl.reshape(total, [BM, BN // 2, 2]))
-            else:
-                gating, linear = halves(total)
-            total = activate(gating, linear, alpha, limit, GATE)
+            total = gated(total, alpha, limit, GATE, PAIRING)
         columns = n + tl.arange(0, total.shape[1])[None, :]
         tl.store(Out + rows.to(tl.int64)[:, None] * n_out + columns, total, mask=is_row[:, None] & (columns < n_out))
 
 
-@cache_by_layout
-def _plan(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    expert_ids: Tensor,
-    expert_map: Tensor | None,
-    gate: Gate | None,
-    tiles: Tiles,
-    arithmetic: str,
-) -> Launch:
-    (n_tokens, k), (n_experts, n_in, width), pairing = expert_ids.shape, w.shape, pairing_of(gate)
-    w_descriptor = weight_descriptor(w, pairing == "halves", tiles)
-    return Launch(
-        batch_matmul_kernel, (cdiv(width, tiles.n), n_experts), *id_scalars(expert_ids, expert_map),
-        *x.stride(), *w.stride(), *strides(bias, 2), n_experts, n_tokens, n_in, width // 2 if gate else width,
-        *(gate[1:] if gate else (0.0, 0.0)), K=k, K_PADDED=power_of_two(k),
-        BM=power_of_two(n_tokens, tiles.m), BN=tiles.n, BK=tiles.k, GATE=gate.kind if gate else None, PAIRING=pairing,
-        EVEN_K=n_in > 0 and n_in % tiles.k == 0, PRECISION=arithmetic, W_TMA=w_descriptor is not None,
-        K_MAJOR=w.stride(2) != 1, described=(None, None, None, w_descriptor), follows=gate is None,
-        num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
-
-
 def batch_matmul(
     x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
+    projection: Projection,
     expert_ids: Tensor,
     expert_map: Tensor | None,
     gate: Gate | None,
@@ -96,15 +65,20 @@ def batch_matmul(
     tiles: Tiles | None = None,
 ) -> tuple[Tensor, Any]:
     """As `few_tokens.slot_matmul`, except that only the rows in `row_indx` are written."""
-    tiles = tiles or choose_tiles("gated_batch" if gate else "batch", w, power_of_two(len(expert_ids), 16) * len(w))
-    out = torch.empty((expert_ids.numel(), w.shape[2] // 2 if gate else w.shape[2]), dtype=x.dtype, device=x.device)
-    row_indx = None if gate else torch.empty(expert_ids.shape, dtype=torch.int32, device=x.device)
-    run = _plan(x, w, bias, expert_ids, expert_map, gate, tiles, precision(x))
-    run(out, row_indx, x, w, bias, expert_ids, expert_map)
+    (n_tokens, k), (n_experts, _, width) = expert_ids.shape, projection.shape
+    height = power_of_two(n_tokens, 16)
+    tiles = tiles or choose_tiles("gated_batch" if gate else "batch", projection, height * n_experts)
+    out, row_indx = slot_outputs(x, projection, expert_ids, gate)
+    arguments, constants = product_arguments(x, projection, gate, tiles)
+    launch(
+        batch_matmul_kernel, (cdiv(width, tiles.n), n_experts), out, row_indx, x, *arguments,
+        expert_ids, expert_map, *id_scalars(expert_ids, expert_map), n_experts, n_tokens,
+        K=k, K_PADDED=power_of_two(k), BM=max(height, tiles.m), follows=gate is None, **constants,
+    )  # fmt: skip
     return out, row_indx
 
 
-def suits(expert_ids: Tensor, w_up: Tensor) -> bool:
+def suits(x: Tensor, expert_ids: Tensor, up: Projection) -> bool:
     """Idle rows are free only on tensor cores, and an idle expert still takes its programs."""
     n_tokens, k = expert_ids.shape
-    return n_tokens <= 64 and k <= 16 and w_up.shape[0] <= 4 * n_tokens * k and w_up.element_size() == 2
+    return n_tokens <= 64 and k <= 16 and up.shape[0] <= 4 * n_tokens * k and x.element_size() == 2

@@ -1,35 +1,17 @@
-"""What the two matmul kernels share: the product of two tiles, tile order, and TMA descriptors."""
-
-from typing import Any
+"""What the two matmul kernels share: the product of two tiles, and the order of tiles."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.ragged_tma import create_ragged_descriptor
 
 
 def precision(x: Tensor) -> str:
     """How `multiply` treats `x`, following PyTorch's TF32 setting."""
     if x.dtype != torch.float32:
         return "half"
-    return (
-        "tf32"
-        if x.is_cuda and not torch.version.hip and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        else "ieee"
-    )
-
-
-def suits_tma(x: Tensor) -> bool:
-    """Whether the copy engine can address `x`: a dense last dimension, and all else on 16-byte boundaries."""
-    *outer, last = x.stride()
-    aligned = all(stride > 0 and stride * x.element_size() % 16 == 0 for stride in outer)
-    return aligned and last == 1 and x.data_ptr() % 16 == 0 and 0 < min(x.shape) <= max(x.shape) <= 2**30
-
-
-def ragged_descriptor(x: Tensor, rows: int, columns: int) -> Any:
-    """A descriptor of `x`, `[rows, columns]`, whose accesses the hardware clips to one slice."""
-    return create_ragged_descriptor(x, [rows, columns])
+    is_nvidia = x.device.type == "cuda" and not torch.version.hip
+    return "tf32" if is_nvidia and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
 
 
 @triton.jit

@@ -7,13 +7,14 @@ from torch import Tensor
 from triton.tools.ragged_tma import store_ragged
 
 from ...formats import BLOCK_SIZES, Gate, Slices, n_blocks
+from ...weights import Projection
 from .. import rows
-from ..gates import activate, pairing_of
 from ..rows import slice_span
-from ..runtime.launch import await_inputs, cdiv, strides
-from ..runtime.plans import Launch, cache_by_layout
-from .operands import halves, locate, precision, ragged_descriptor, suits_tma
-from .product import tile_product, weight_descriptor
+from ..runtime import cdiv, empty, launch, ragged_descriptor, suits_tma
+from ..runtime.dependent import await_inputs
+from .gates import gated
+from .operands import halves, locate
+from .product import product_arguments, tile_product
 from .tiles import Tiles, choose_tiles, grid_size
 
 
@@ -28,13 +29,11 @@ def _store(Out, tile, start, height, n, n_end, row_stride, TMA: tl.constexpr):
 
 @triton.jit(do_not_specialize=["n_matrices", "max_blocks", "n_rows", "n_sources"])
 def matmul_kernel(
-    Out, Pre, X, W, Bias, Gather, Sizes, Offs, Schedule,
-    x_row_stride, x_k_stride, w_expert_stride, w_k_stride, w_n_stride, bias_expert_stride, bias_n_stride,
-    n_matrices, max_blocks, n_rows, n_sources, n_in, n_out, alpha, limit,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GROUP: tl.constexpr,
-    PERSISTENT: tl.constexpr, FLATTEN: tl.constexpr, GATE: tl.constexpr, PAIRING: tl.constexpr,
-    EVEN_K: tl.constexpr, PRECISION: tl.constexpr,
-    X_TMA: tl.constexpr, W_TMA: tl.constexpr, OUT_TMA: tl.constexpr, K_MAJOR: tl.constexpr, OVERLAP: tl.constexpr,
+    Out, Pre, X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, alpha, limit,
+    Gather, Sizes, Offs, Schedule, n_matrices, max_blocks, n_rows, n_sources,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GATE: tl.constexpr, PAIRING: tl.constexpr,
+    EVEN_K: tl.constexpr, PRECISION: tl.constexpr, K_MAJOR: tl.constexpr, GROUP: tl.constexpr,
+    PERSISTENT: tl.constexpr, FLATTEN: tl.constexpr, X_TMA: tl.constexpr, OUT_TMA: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """`n_out` is the width of `Out`. With a gate, `w` and `Pre` have twice that, and a tile has `BN // 2` outputs."""
     await_inputs(OVERLAP)
@@ -42,7 +41,6 @@ def matmul_kernel(
     OUT_BN: tl.constexpr = BN if GATE is None else HALF
     tiles_n = tl.cdiv(n_out, OUT_BN)
 
-    # Remapped block offsets do not say where their count is, so the schedule itself says where it ends.
     if PERSISTENT:
         scheduled = tl.zeros([1024], tl.int32)
         for lowest in range(0, max_blocks, 1024):
@@ -64,8 +62,8 @@ def matmul_kernel(
         start, height = slice_span(tl.load(Offs + expert) + skipped, size, n_rows)
         n = column * OUT_BN
         if PAIRING == "halves" and OUT_TMA and Pre is not None:
-            # The copy engine would let the gate run on into the second half of `Pre`. So the last tile moves left,
-            # and the columns that it shares with its neighbour get the same values twice.
+            # TMA would let the gate run on into the second half of `Pre`. So the last tile moves left, and the
+            # columns that it shares with its neighbour get the same values twice.
             n = tl.minimum(n, n_out - HALF)
 
         sources, is_row = start + tl.arange(0, BM), tl.arange(0, BM) < height
@@ -73,110 +71,91 @@ def matmul_kernel(
             sources = tl.load(Gather + sources, mask=is_row, other=-1)
             is_row = (sources >= 0) & (sources < n_sources)
         total = tile_product(
-            X, W, Bias, start, height, sources, is_row, expert, n,
-            x_row_stride, x_k_stride, w_expert_stride, w_k_stride, w_n_stride, bias_expert_stride, bias_n_stride,
-            n_in, n_out, BN, BK, PAIRING, EVEN_K, PRECISION, X_TMA, W_TMA, K_MAJOR,
+            X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, start, height, sources, is_row, expert, n,
+            BN, BK, PAIRING, EVEN_K, PRECISION, K_MAJOR, X_TMA,
         )  # fmt: skip
         left, right = halves(total)
         if GATE is None:
             _store(Out, left, start, height, n, n_out, n_out, OUT_TMA)
             _store(Out, right, start, height, n + HALF, n_out, n_out, OUT_TMA)
         else:
-            if PAIRING == "interleaved":
-                left_at, left_end, right_at = 2 * n, 2 * n_out, 2 * n + HALF
-                gating, linear = tl.split(tl.reshape(total, [BM, HALF, 2]))
-            else:
-                left_at, left_end, right_at = n, n_out, n_out + n
-                gating, linear = left, right
             if Pre is not None:
+                if PAIRING == "interleaved":
+                    left_at, left_end, right_at = 2 * n, 2 * n_out, 2 * n + HALF
+                else:
+                    left_at, left_end, right_at = n, n_out, n_out + n
                 _store(Pre, left, start, height, left_at, left_end, 2 * n_out, OUT_TMA)
                 _store(Pre, right, start, height, right_at, 2 * n_out, 2 * n_out, OUT_TMA)
-            _store(Out, activate(gating, linear, alpha, limit, GATE), start, height, n, n_out, n_out, OUT_TMA)
-
-
-@cache_by_layout
-def _plan(
-    out: Tensor,
-    pre: Tensor | None,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    gathers: bool,
-    max_blocks: int,
-    gate: Gate | None,
-    tiles: Tiles,
-    arithmetic: str,
-) -> Launch:
-    (n_rows, n_out), (n_matrices, n_in, _), half = out.shape, w.shape, tiles.n // 2
-    pairing = pairing_of(gate)
-    w_descriptor = weight_descriptor(w, pairing == "halves", tiles)
-    x_tma = tiles.tma > 0 and not gathers and suits_tma(x)
-    out_tma = tiles.tma > 1 and suits_tma(out) and n_out >= half
-    described = (
-        ragged_descriptor(out, tiles.m, half) if out_tma else None,
-        ragged_descriptor(pre, tiles.m, half) if out_tma and pre is not None else None,
-        ragged_descriptor(x, tiles.m, tiles.k) if x_tma else None,
-        w_descriptor,
-    )
-    return Launch(
-        matmul_kernel, (grid_size(max_blocks * cdiv(n_out, half if gate else tiles.n), tiles, w), 1),
-        *x.stride(), *w.stride(), *strides(bias, 2),
-        n_matrices, max_blocks, n_rows, x.shape[0], n_in, n_out, *(gate[1:] if gate else (0.0, 0.0)),
-        BM=tiles.m, BN=tiles.n, BK=tiles.k, GROUP=tiles.group, PERSISTENT=tiles.occupancy > 0, FLATTEN=tiles.flatten,
-        GATE=gate.kind if gate else None, PAIRING=pairing, EVEN_K=n_in > 0 and n_in % tiles.k == 0,
-        PRECISION=arithmetic, X_TMA=x_tma, W_TMA=w_descriptor is not None, OUT_TMA=out_tma, K_MAJOR=w.stride(2) != 1,
-        described=described, num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
+            _store(Out, gated(total, alpha, limit, GATE, PAIRING), start, height, n, n_out, n_out, OUT_TMA)
 
 
 def _run(
     out: Tensor,
     pre: Tensor | None,
     x: Tensor,
-    w: Tensor,
+    projection: Projection,
     slices: Slices,
-    bias: Tensor | None,
     gather: Tensor | None,
     gate: Gate | None,
     tiles: Tiles,
 ) -> None:
-    n_rows = out.shape[0]
-    if w.shape[0] == 0:
+    (n_rows, n_out), n_matrices, half = out.shape, projection.shape[0], tiles.n // 2
+    if n_matrices == 0:
         return
     if n_rows > 2**16 * tiles.m:  # an entry of the schedule has 16 bits for its block
         message = f"metadata: expected at most {2**16 * tiles.m} rows in a slice, got more"
-        torch._assert_async(slices.sizes.max() <= 2**16 * tiles.m, message)
-    schedule = slices.schedule[BLOCK_SIZES.index(tiles.m)].contiguous()
-    max_blocks = min(n_blocks(slices.sizes.shape[0], n_rows, tiles.m), schedule.shape[0])
-    run = _plan(out, pre, x, w, bias, gather is not None, max_blocks, gate, tiles, precision(x))
-    run(out, pre, x, w, bias, gather, slices.sizes, slices.offs, schedule)
+        torch.ops.aten._assert_async.msg(slices.sizes.max() <= 2**16 * tiles.m, message)
+    max_blocks = n_blocks(n_matrices, n_rows, tiles.m)
+    x_tma = tiles.tma > 0 and gather is None and suits_tma(x)
+    out_tma = tiles.tma > 1 and out.dtype == x.dtype and suits_tma(out) and n_out >= half
+    outputs = [ragged_descriptor(t, tiles.m, half) if out_tma and t is not None else t for t in (out, pre)]
+    arguments, constants = product_arguments(x, projection, gate, tiles)
+    launch(
+        matmul_kernel, (grid_size(max_blocks * cdiv(n_out, half if gate else tiles.n), tiles, x), 1),
+        *outputs, ragged_descriptor(x, tiles.m, tiles.k) if x_tma else x, *arguments,
+        gather, slices.sizes, slices.offs, slices.schedule.select(0, BLOCK_SIZES.index(tiles.m)),
+        n_matrices, max_blocks, n_rows, x.shape[0], BM=tiles.m, GROUP=tiles.group, PERSISTENT=tiles.occupancy > 0,
+        FLATTEN=tiles.flatten, X_TMA=x_tma, OUT_TMA=out_tma, **constants,
+    )  # fmt: skip
 
 
 def matmul(
     x: Tensor,
-    w: Tensor,
+    projection: Projection,
     slices: Slices,
-    bias: Tensor | None = None,
     gather: Tensor | None = None,
     *,
     zero_rest: bool = False,
+    dtype: torch.dtype | None = None,
     tiles: Tiles | None = None,
 ) -> Tensor:
-    """Return `[rows, out]`: each slice of `x[gather]` times its `w`. Other rows are zeros if `zero_rest` asks."""
+    """Return `[rows, out]`: each slice of `x[gather]` through its expert. Other rows are zeros if `zero_rest` asks."""
     n_rows = (x if gather is None else gather).shape[0]
-    out = torch.empty((n_rows, w.shape[2]), dtype=x.dtype, device=x.device)
+    out = empty(x, (n_rows, projection.shape[2]), dtype)
     if zero_rest:
-        rows.zero_rest(out, slices, w.shape[0])
-    tiles = tiles or choose_tiles("matmul" if gather is None else "gathered", w, n_rows)
-    _run(out, None, x, w, slices, bias, gather, None, tiles)
+        rows.zero_rest(out, slices)
+    tiles = tiles or choose_tiles("matmul" if gather is None else "gathered", projection, n_rows)
+    _run(out, None, x, projection, slices, gather, None, tiles)
     return out
+
+
+def input_gradient(
+    grad: Tensor,
+    projection: Projection,
+    slices: Slices,
+    gather: Tensor | None = None,
+    *,
+    zero_rest: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Return `[rows, in]`: each slice of `grad[gather]` times its expert's transposed matrix."""
+    return matmul(grad, Projection(projection.values.mT), slices, gather, zero_rest=zero_rest, dtype=dtype)
 
 
 def gated_matmul(
     x: Tensor,
-    w: Tensor,
+    projection: Projection,
     slices: Slices,
-    bias: Tensor | None,
     gather: Tensor,
     gate: Gate,
     *,
@@ -184,11 +163,10 @@ def gated_matmul(
     tiles: Tiles | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Return the activation of `matmul`, `[rows, inner]`, and with `save` its input, `[rows, 2 * inner]`."""
-    n_rows = gather.shape[0]
-    out = torch.empty((n_rows, w.shape[2] // 2), dtype=x.dtype, device=x.device)
-    pre = None
+    n_rows, width = gather.shape[0], projection.shape[2]
+    out, pre = empty(x, (n_rows, width // 2)), None
     if save:
-        pre = torch.empty((n_rows, w.shape[2]), dtype=x.dtype, device=x.device)
-        rows.zero_rest(pre, slices, w.shape[0])  # it leaves the operator
-    _run(out, pre, x, w, slices, bias, gather, gate, tiles or choose_tiles("gated", w, n_rows))
+        pre = empty(x, (n_rows, width))
+        rows.zero_rest(pre, slices)  # it leaves the operator
+    _run(out, pre, x, projection, slices, gather, gate, tiles or choose_tiles("gated", projection, n_rows))
     return out, pre

@@ -6,9 +6,11 @@ import math
 from importlib import resources
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from ..runtime.launch import hardware
+from ...weights import Projection
+from ..runtime import hardware
 
 # The token count enters only through the rows in an average slice, rounded up to one of these.
 ROW_BUCKETS = (8, 24, 48, 96, 192, 384, 768)
@@ -23,10 +25,10 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     occupancy: int = 0
-    """Persistent programs for each processor, or 0 for one program for each tile."""
+    """Persistent programs for each SM, or 0 for one program for each tile."""
     group: int = 8
     tma: int = 0
-    """1 loads through the copy engine where strides allow it; 2 also stores through it."""
+    """1 loads through TMA where strides allow it; 2 also stores through it."""
     flatten: bool = False
     """Start a tile's loads during the last steps of the tile before."""
 
@@ -36,6 +38,8 @@ class Problem(NamedTuple):
 
     kernel: str
     """Sorted: "matmul", "gathered", "gated", "weight_grad". Others: "[gated_]batch", "[gated_|summed_]decode"."""
+    format: str
+    """Either "dense16" or "dense32", by the bits of an element, or else the name of a packed format."""
     k_major: bool
     """Whether the weights are dense along the summed dimension, as in a transposed checkpoint."""
     rows: int
@@ -49,7 +53,7 @@ def _tables() -> dict[str, list[tuple[Problem, Tiles]]]:
     return {name: [(Problem(*problem), Tiles(*tiles)) for problem, tiles in table] for name, table in tables.items()}
 
 
-def _portable(problem: Problem, element_size: int) -> Tiles:
+def _portable(problem: Problem) -> Tiles:
     """Tiles that fit the 64 KiB of shared memory of the smallest GPU."""
     # It overlaps the kernel before, so the tuner cannot time it alone.
     if problem.kernel == "summed_decode":
@@ -58,7 +62,7 @@ def _portable(problem: Problem, element_size: int) -> Tiles:
         return Tiles(1, 16, 256, 4, 1) if problem.k_major else Tiles(1, 64, 64, 4, 1)
     if problem.kernel.endswith("batch"):
         return Tiles(16, 64, 64, 4, 3)
-    if element_size == 4:
+    if problem.format == "dense32":
         return Tiles(64 if problem.rows > 24 or problem.kernel == "weight_grad" else 16, 64, 32, 4, 2)
     if problem.kernel == "weight_grad" or problem.rows > 96:
         return Tiles(128, 128, 32, 4, 3)
@@ -66,29 +70,30 @@ def _portable(problem: Problem, element_size: int) -> Tiles:
 
 
 @functools.lru_cache(maxsize=4096)
-def _lookup(table: str, problem: Problem, element_size: int) -> Tiles:
+def _lookup(table: str, problem: Problem) -> Tiles:
     def distance(entry: tuple[Problem, Tiles]) -> tuple[float, bool, float]:
-        rows, *widths = (abs(math.log(max(a, 1) / b)) for a, b in zip(problem[2:], entry[0][2:], strict=True))
+        rows, *widths = (abs(math.log(max(a, 1) / b)) for a, b in zip(problem[3:], entry[0][3:], strict=True))
         return rows, entry[0].k_major != problem.k_major, sum(widths)
 
-    entries = [entry for entry in _tables().get(table, []) if entry[0].kernel == problem.kernel]
-    return min(entries, key=distance)[1] if entries and element_size == 2 else _portable(problem, element_size)
+    entries = [entry for entry in _tables().get(table, []) if entry[0][:2] == problem[:2]]
+    return min(entries, key=distance)[1] if entries else _portable(problem)
 
 
 def is_k_major(w: Tensor) -> bool:
     return w.stride(1) == 1 and w.stride(2) != 1
 
 
-def describe(kernel: str, w: Tensor, n_rows: int) -> Problem:
-    """The problem of running `kernel` over `n_rows` rows, with weights `[slices, in, out]`."""
-    rows = next((bucket for bucket in ROW_BUCKETS if n_rows <= bucket * w.shape[0]), 2 * ROW_BUCKETS[-1])
-    return Problem(kernel, is_k_major(w), rows, w.shape[1], w.shape[2])
+def describe(kernel: str, projection: Projection, n_rows: int) -> Problem:
+    """The problem of running `kernel` over `n_rows` rows."""
+    (n_experts, n_in, n_out), w = projection.shape, projection.values
+    rows = next((bucket for bucket in ROW_BUCKETS if n_rows <= bucket * n_experts), 2 * ROW_BUCKETS[-1])
+    return Problem(kernel, f"dense{8 * w.element_size()}", is_k_major(w), rows, n_in, n_out)
 
 
-def choose_tiles(kernel: str, w: Tensor, n_rows: int) -> Tiles:
+def choose_tiles(kernel: str, projection: Projection, n_rows: int) -> Tiles:
     """The tiles of the nearest tuned problem, or portable ones."""
-    return _lookup(hardware(w.device).table, describe(kernel, w, n_rows), w.element_size())
+    return _lookup(hardware(projection.values).table, describe(kernel, projection, n_rows))
 
 
-def grid_size(n_tiles: int, tiles: Tiles, w: Tensor) -> int:
-    return min(n_tiles, tiles.occupancy * hardware(w.device).processors) if tiles.occupancy else n_tiles
+def grid_size(n_tiles: int, tiles: Tiles, x: Tensor) -> int:
+    return torch.sym_min(n_tiles, tiles.occupancy * hardware(x).sms) if tiles.occupancy else n_tiles

@@ -5,13 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.ragged_tma import load_ragged
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...formats import Slices
+from ...weights import Projection
 from ..rows import slice_span
-from ..runtime.launch import await_inputs, cdiv
-from ..runtime.plans import Launch, cache_by_layout
-from .operands import halves, locate, multiply, precision, ragged_descriptor, suits_tma
+from ..runtime import cdiv, empty, launch, ragged_descriptor, suits_tma, whole_descriptor
+from ..runtime.dependent import await_inputs
+from .operands import halves, locate, multiply, precision
 from .tiles import Tiles, choose_tiles, grid_size
 
 
@@ -67,30 +67,24 @@ def weight_grad_kernel(
         _store(Out, right, expert, m, n + BN // 2, out_expert_stride, out_m_stride, out_n_stride, n_in, n_out, OUT_TMA)
 
 
-@cache_by_layout
-def _plan(out: Tensor, a: Tensor, b: Tensor, tiles: Tiles, arithmetic: str) -> Launch:
-    n_matrices, n_in, n_out = out.shape
-    in_tma = tiles.tma > 0 and suits_tma(a) and suits_tma(b)
-    out_tma = tiles.tma > 1 and suits_tma(out)
-    described = (
-        TensorDescriptor.from_tensor(out, [1, tiles.m, tiles.n // 2]) if out_tma else None,
-        ragged_descriptor(a, tiles.k, tiles.m) if in_tma else None,
-        ragged_descriptor(b, tiles.k, tiles.n) if in_tma else None,
-    )
-    return Launch(
-        weight_grad_kernel, (grid_size(n_matrices * cdiv(n_in, tiles.m) * cdiv(n_out, tiles.n), tiles, out), 1),
-        *out.stride(), *a.stride(), *b.stride(), n_matrices, min(a.shape[0], b.shape[0]), n_in, n_out,
-        BM=tiles.m, BN=tiles.n, BK=tiles.k, GROUP=tiles.group, FLATTEN=tiles.flatten, PRECISION=arithmetic,
-        IN_TMA=in_tma, OUT_TMA=out_tma, described=described, num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
-
-
 def weight_grad(x: Tensor, grad: Tensor, slices: Slices, like: Tensor, *, tiles: Tiles | None = None) -> Tensor:
-    """Return `x[slice].T @ grad[slice]` for each slice, in the shape and strides of `like`."""
-    result = out = torch.empty_like(like, requires_grad=False)
+    """Return `x[slice].T @ grad[slice]` for each slice, laid out as `torch.empty_like(like)`."""
+    strides = torch.empty_like(torch.empty_strided(like.shape, like.stride(), device="meta")).stride()
+    result = out = empty(x, like.shape, strides=strides)
     a, b = x, grad
     if out.stride(2) != 1:  # the transposed product, so that stores are dense
         a, b, out = b, a, out.mT
-    tiles = tiles or choose_tiles("weight_grad", out, min(x.shape[0], grad.shape[0]))
-    _plan(out, a, b, tiles, precision(x))(out, a, b, slices.sizes, slices.offs)
+    (n_matrices, n_in, n_out), n_rows = out.shape, grad.shape[0]
+    tiles = tiles or choose_tiles("weight_grad", Projection(out), n_rows)
+    in_tma = tiles.tma > 0 and suits_tma(a) and suits_tma(b)
+    out_tma = tiles.tma > 1 and suits_tma(out)
+    launch(
+        weight_grad_kernel, (grid_size(n_matrices * cdiv(n_in, tiles.m) * cdiv(n_out, tiles.n), tiles, out), 1),
+        whole_descriptor(out, [1, tiles.m, tiles.n // 2]) if out_tma else out,
+        ragged_descriptor(a, tiles.k, tiles.m) if in_tma else a,
+        ragged_descriptor(b, tiles.k, tiles.n) if in_tma else b,
+        slices.sizes, slices.offs, *out.stride(), *a.stride(), *b.stride(), n_matrices, n_rows, n_in, n_out,
+        BM=tiles.m, BN=tiles.n, BK=tiles.k, GROUP=tiles.group, FLATTEN=tiles.flatten, PRECISION=precision(x),
+        IN_TMA=in_tma, OUT_TMA=out_tma, num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip
     return result

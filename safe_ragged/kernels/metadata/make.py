@@ -8,10 +8,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ...formats import cache_concrete, layout_for_rows
-from ..runtime.launch import cdiv, hardware
-from ..runtime.plans import Launch, allocator
-from .schedule import LAYOUT_NAMES, layout_arguments, share_schedule, write_metadata
+from ...formats import layout_for_rows
+from ..runtime import cdiv, empty, hardware, launch, replayed
+from .writer import LAYOUT_NAMES, layout_arguments, share_schedule, write_metadata
 
 # How many sizes a program sums at once. It has one warp, which needs no barrier.
 CHUNKS = (32, 128, 256, 512, 1024)
@@ -46,25 +45,23 @@ def make_kernel(
 ):  # fmt: skip
     if OVERLAP:  # unlike `await_inputs`, it does not let the next kernel in, which is seldom ours
         tl.extra.cuda.gdc_wait()
+    base = Base, sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride
     write_metadata(
-        Base, Sizes, size_stride, n_slices, n_rows,
-        sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride,
+        base, Sizes, size_stride, n_slices, n_rows,
         tl.program_id(0), n_groups, per_group, tl.num_programs(0), tl.program_id(1), tl.num_programs(1), CHUNK, 32,
     )  # fmt: skip
 
 
-@cache_concrete
-def _plan(n_slices: int, n_rows: int, stride: int, processors: int) -> tuple[int, Launch]:
-    numel, (length, n_parts), arguments, chunk = share_work(n_slices, n_rows)
-    # For one token, upstream's matmul is a third slower after a launch that reached only some of the processors.
-    grid = torch.sym_max(length, cdiv(processors, n_parts)), n_parts
-    return numel, Launch(make_kernel, grid, stride, n_slices, n_rows, *arguments, CHUNK=chunk, num_warps=1)
-
-
+@replayed
 def make_metadata(slice_sizes: Tensor, n_total_rows: int) -> Tensor:
     """Return the metadata's base for `slice_sizes`, `[n]`."""
-    processors = hardware(slice_sizes.device).processors
-    numel, run = _plan(slice_sizes.shape[0], n_total_rows, slice_sizes.stride(0), processors)
-    base = allocator(slice_sizes)((numel,), (1,), torch.int32)
-    run(base, slice_sizes)
+    n_slices = slice_sizes.shape[0]
+    numel, (length, n_parts), arguments, chunk = share_work(n_slices, n_total_rows)
+    base = empty(slice_sizes, (numel,), torch.int32)
+    # For one token, upstream's matmul is a third slower after a launch that reached only some of the SMs.
+    grid = torch.sym_max(length, cdiv(hardware(slice_sizes).sms, n_parts)), n_parts
+    launch(
+        make_kernel, grid, base, slice_sizes, slice_sizes.stride(0), n_slices, n_total_rows, *arguments,
+        CHUNK=chunk, num_warps=1,
+    )  # fmt: skip
     return base

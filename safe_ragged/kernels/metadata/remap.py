@@ -7,16 +7,20 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ... import reference
-from ...formats import cache_concrete, metadata_layout
-from ..runtime.launch import cdiv, launch
-from .schedule import (
+from ...formats import metadata_layout
+from ..runtime import cdiv, empty, launch, replayed
+from .writer import (
     LAYOUT_NAMES,
     N_SIZES,
-    N_SIZES_PADDED,
     count_blocks,
+    end_block_offs,
+    end_slices,
     layout_arguments,
+    levels,
     share_schedule,
+    write_block_offs,
     write_blocks,
+    write_slices,
     write_tails,
 )
 
@@ -57,15 +61,15 @@ def remap_kernel(
     """Program `i` moves slice `i`, and writes -1 at id `i` if nothing moves there. Later programs write the tails."""
     i, part, n_parts = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     is_slice = i < n_slices
-    level = tl.arange(0, N_SIZES_PADDED)[:, None]
-    is_level = level < N_SIZES
+    base = Base, sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride
+    level = levels()
     ids = tl.arange(0, SLICES)
     present, wide_ids, wide_i = ids < n_slices, ids.to(tl.int64), i.to(tl.int64)
 
     size = tl.load(Sizes + wide_i * size_stride, mask=is_slice, other=0)
     offset = tl.load(Offs + wide_i * off_stride, mask=is_slice, other=2**31 - 1)
     block_offsets_at = level.to(tl.int64) * source_row_stride + wide_i * source_stride
-    block_offsets = tl.load(BlockOffs + block_offsets_at, mask=is_level & is_slice, other=0)
+    block_offsets = tl.load(BlockOffs + block_offsets_at, mask=(level < N_SIZES) & is_slice, other=0)
     sizes = tl.load(Sizes + wide_ids * size_stride, mask=present, other=0)
     offs = tl.load(Offs + wide_ids * off_stride, mask=present, other=0)
     targets = tl.where(present, _in_range(tl.load(Map + wide_ids * map_stride, mask=present, other=0), n_slices), -1)
@@ -77,39 +81,28 @@ def remap_kernel(
     starts = tl.sum(count_blocks(tl.where(before, tl.maximum(sizes, 0), 0)[None, :]), 1, keep_dims=True)
     starts = tl.minimum(starts.to(tl.uint32), tl.cast(width, tl.uint32)).to(tl.int32)
     count_at = tl.max(targets, 0) + 1
-    BlockOffsOut = Base + block_offs_at + level * offs_stride
 
     if is_slice:
         target = tl.max(tl.where(ids == i, targets, -1), 0)
         vacant = tl.max((targets == i).to(tl.int32), 0) == 0
         if (part == 0) & vacant:
-            tl.store(Base + sizes_at + i, -1)
-            tl.store(Base + offs_at + i, -1)
-            tl.store(BlockOffsOut + i, -1, mask=is_level & (i != count_at))
+            write_slices(base, i, -1, -1, None)
+            write_block_offs(base, level, i, -1, i != count_at)
         if target >= 0:
             if part == 0:
-                tl.store(Base + sizes_at + target, size)
-                tl.store(Base + offs_at + target, offset)
-                tl.store(BlockOffsOut + target, block_offsets, mask=is_level)
-            write_blocks(Base + schedule_at, schedule_stride, starts, tl.maximum(size, 0), target, part, n_parts, WIDTH)
+                write_slices(base, target, size, offset, None)
+                write_block_offs(base, level, target, block_offsets, True)
+            write_blocks(base, starts, tl.maximum(size, 0), target, part, n_parts, WIDTH)
     else:
         worker = (i - n_slices) * n_parts + part
         if worker == 0:
-            rest = n_slices + tl.arange(0, WIDTH)[None, :]
-            tl.store(Base + sizes_at + rest, -1, mask=rest < sizes_stride)
-            tl.store(Base + offs_at + rest, -1, mask=rest < offs_stride)
-            tl.store(BlockOffsOut + rest, -1, mask=is_level & (rest < offs_stride) & (rest != count_at))
-            tl.store(BlockOffsOut + count_at, starts, mask=is_level)
-        n_workers = (tl.num_programs(0) - n_slices) * n_parts
-        write_tails(Base + schedule_at, schedule_stride, starts, worker, n_workers, WIDTH)
+            end_slices(base, n_slices, -1)
+            end_block_offs(base, level, n_slices, tl.where(count_at == n_slices, starts, -1))
+            write_block_offs(base, level, count_at, starts, count_at < n_slices)
+        write_tails(base, level, starts, worker, (tl.num_programs(0) - n_slices) * n_parts, WIDTH)
 
 
-@cache_concrete
-def _plan(n_slices: int, width: int) -> tuple[int, tuple[int, int], tuple[int, ...]]:
-    layout = metadata_layout(n_slices, width)
-    return layout.numel, share_schedule(n_slices, layout.regions[3].row_stride), layout_arguments(layout)
-
-
+@replayed
 def remap_metadata(sizes: Tensor, offs: Tensor, block_offs: Tensor, slice_map: Tensor, width: int) -> Tensor:
     """Return the base of the metadata with slice `i` renamed to `slice_map[i]`."""
     n_slices = sizes.shape[0]
@@ -118,17 +111,17 @@ def remap_metadata(sizes: Tensor, offs: Tensor, block_offs: Tensor, slice_map: T
         return reference.remap_metadata(sizes, offs, block_offs, slice_map, width)
     slices, warps = bucket
     if slices > _SELF_CHECKING:
-        clean = torch.empty(n_slices, dtype=torch.int32, device=sizes.device)
+        clean = empty(sizes, (n_slices,), torch.int32)
         launch(
             clean_map_kernel, (cdiv(n_slices, _CLEAN_BLOCK), 1), clean, slice_map, slice_map.stride(0), n_slices,
             BLOCK=_CLEAN_BLOCK, SLICES=slices, num_warps=warps,
         )  # fmt: skip
         slice_map = clean
-    numel, grid, layout = _plan(n_slices, width)
-    base = torch.empty(numel, dtype=torch.int32, device=sizes.device)
+    layout = metadata_layout(n_slices, width)
+    base = empty(sizes, (layout.numel,), torch.int32)
     launch(
-        remap_kernel, grid, base, sizes, offs, block_offs, slice_map,
-        sizes.stride(0), offs.stride(0), *block_offs.stride(), slice_map.stride(0), n_slices, width, *layout,
-        SLICES=slices, WIDTH=32 * warps, CLEAN=slices > _SELF_CHECKING, num_warps=warps,
+        remap_kernel, share_schedule(n_slices, layout.regions[3].row_stride), base, sizes, offs, block_offs, slice_map,
+        sizes.stride(0), offs.stride(0), *block_offs.stride(), slice_map.stride(0), n_slices, width,
+        *layout_arguments(layout), SLICES=slices, WIDTH=32 * warps, CLEAN=slices > _SELF_CHECKING, num_warps=warps,
     )  # fmt: skip
     return base

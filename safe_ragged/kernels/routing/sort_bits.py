@@ -5,32 +5,33 @@ is a count of bits. The first launch writes those words and their counts. In the
 counts, which saves a launch for the scan but is quadratic, and so `suits` limits the size.
 """
 
-from collections.abc import Callable
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ...formats import N_BLOCK_SIZES, layout_for_rows
-from ..metadata.schedule import (
+from ...formats import N_BLOCK_SIZES, RoutingTensors, layout_for_rows
+from ..metadata.writer import (
     FIRST_LOG2,
     LAYOUT_NAMES,
     N_SIZES,
-    N_SIZES_PADDED,
     count_blocks,
+    end_block_offs,
+    end_slices,
     layout_arguments,
-    write_offsets,
+    levels,
+    write_block_offs,
+    write_entries,
+    write_slices,
     write_tails,
 )
-from ..runtime.launch import await_inputs, cdiv, power_of_two
-from ..runtime.plans import Launch, allocator
-from .topk import Choice, choose
+from ..runtime import cdiv, empty, launch, power_of_two
+from ..runtime.dependent import await_inputs
+from .choice import Choice, choose
 
 _WORD = tl.constexpr(32)
 # In tokens. With a byte for each word, an expert's counts in a quad make an int32, and those in a group one load.
 _QUAD = tl.constexpr(128)
 _GROUP = tl.constexpr(512)
-# Past this many logits the first launch fills the chip. An early second launch would crowd the first free processors.
+# Past this many logits the first launch fills the chip. An early second launch would crowd the first free SMs.
 MOST_LOGITS_TO_OVERLAP = 2**18
 
 
@@ -101,6 +102,7 @@ def place_bits_kernel(
     STEPS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
+    base = Base, sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride
     program = tl.program_id(0)
     quad = program * TOKENS // _QUAD
     Words, Counts, Tables = _split(Scratch, n_tokens, E_PADDED)
@@ -119,7 +121,7 @@ def place_bits_kernel(
     block_offs, n_blocks = tl.cumsum(blocks, 1) - blocks, tl.sum(blocks, 1, keep_dims=True)
 
     # Slots look these up through memory, because Triton 3.6 fails to compile `tl.gather` at some sizes.
-    ids, level = tl.arange(0, E_PADDED), tl.arange(0, N_SIZES_PADDED)[:, None]
+    ids, level = tl.arange(0, E_PADDED), levels()
     Table = Tables + program * (2 + N_SIZES) * E_PADDED
     tl.store(Table + ids, before)
     tl.store(Table + E_PADDED + ids, offs)
@@ -136,48 +138,34 @@ def place_bits_kernel(
     for i in tl.static_range(N_SIZES):  # the slot that is first in a block writes the block's entry
         block = places >> (FIRST_LOG2 + i)
         leads = exists & (block << (FIRST_LOG2 + i) == places)
-        tl.store(Base + schedule_at + i * schedule_stride + starts[i] + block, (block << 16) + experts, mask=leads)
-    write_tails(Base + schedule_at, schedule_stride, n_blocks, program, tl.num_programs(0), 128)
+        write_entries(base, i, starts[i], block, experts, leads)
+    write_tails(base, level, n_blocks, program, tl.num_programs(0), 128)
     if program == 0:
-        padding = N_EXPERTS + tl.arange(0, 32)
-        tl.store(Base + sizes_at + ids, sizes, mask=ids < N_EXPERTS)
-        tl.store(Base + sizes_at + padding, -1, mask=padding < sizes_stride)
-        Offs, BlockOffs = Base + offs_at, Base + block_offs_at
-        tl.store(Offs + ids, offs, mask=ids < N_EXPERTS)
-        inside = (ids < N_EXPERTS)[None, :] & (level < N_SIZES)
-        tl.store(BlockOffs + level * offs_stride + ids[None, :], block_offs, mask=inside)
-        write_offsets(Offs, BlockOffs, offs_stride, N_EXPERTS, n_tokens * K, n_blocks, offs_stride - N_EXPERTS, 32)
+        write_slices(base, ids, sizes, offs, ids < N_EXPERTS)
+        end_slices(base, N_EXPERTS, n_tokens * K)
+        write_block_offs(base, level, ids[None, :], block_offs, ids[None, :] < N_EXPERTS)
+        end_block_offs(base, level, N_EXPERTS, n_blocks)
 
 
 def suits(choice: Choice) -> bool:
     """A size must fit 16 bits, and 32 tokens the registers."""
     n_tokens, padded = choice.n_tokens, choice.padded_experts
-    return 0 < n_tokens < 2**16 and n_tokens**2 * padded <= 2**37 and padded <= 512 and choice.k <= 16
+    return 0 < n_tokens < 2**16 and n_tokens * n_tokens * padded <= 2**37 and padded <= 512 and choice.k <= 16
 
 
-def plan(choice: Choice) -> Callable[..., None]:
-    """The launches, as one function of the outputs and the tensors of `choose`."""
+def choose_and_sort(outputs: RoutingTensors, choice: Choice) -> None:
     n_tokens, padded, k = choice.n_tokens, choice.padded_experts, choice.k
-    tokens = min(power_of_two(cdiv(n_tokens, 128), 32), _QUAD.value)  # about a program for each processor
+    tokens = 32 if n_tokens <= 4096 else 64 if n_tokens <= 8192 else _QUAD.value  # about a program for each SM
     n_groups, n_programs = cdiv(n_tokens, _GROUP.value), cdiv(n_tokens, tokens)
-    numel = (n_groups * 20 + n_programs * (2 + N_BLOCK_SIZES)) * padded
-    mark = Launch(
-        topk_bits_kernel, (16 * n_groups, 1), *choice.scalars, **choice.constants,
+    scratch = empty(choice.ids, ((n_groups * 20 + n_programs * (2 + N_BLOCK_SIZES)) * padded,))
+    launch(
+        topk_bits_kernel, (16 * n_groups, 1), scratch, *choice.arguments, **choice.constants,
         follows=False, num_warps=min(max(padded // 16, 4), 16),
     )  # fmt: skip
-    place = Launch(
-        place_bits_kernel, (n_programs, 1), n_tokens,
+    launch(
+        place_bits_kernel, (n_programs, 1), *outputs, scratch, choice.ids, n_tokens,
         *layout_arguments(layout_for_rows(choice.n_experts, n_tokens * k)),
         N_EXPERTS=choice.n_experts, E_PADDED=padded, K=k, K_PADDED=power_of_two(k), TOKENS=tokens,
         STEPS=8 if tokens == 32 else 16, follows=n_tokens * padded <= MOST_LOGITS_TO_OVERLAP,
         num_warps=max(padded // 32, 4),
     )  # fmt: skip
-
-    def run(
-        base: Tensor, scatter: Tensor, gather: Tensor, row_of: Tensor, weights: Tensor, ids: Tensor, *inputs: Tensor
-    ) -> None:
-        scratch = allocator(base)((numel,), (1,), base.dtype)
-        mark(scratch, weights, ids, *inputs)
-        place(base, scatter, gather, row_of, scratch, ids)
-
-    return run

@@ -5,17 +5,16 @@
 3. Place: a slot's row is that, plus its place in its chunk's sorted order. The same launch writes the metadata.
 """
 
-from collections.abc import Callable
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...formats import RoutingTensors
 from ..metadata import make
-from ..metadata.schedule import LAYOUT_NAMES, write_metadata
-from ..runtime.launch import await_inputs, cdiv, power_of_two
-from ..runtime.plans import Launch, allocator
-from .slots import count_experts, count_lower, load_experts
+from ..metadata.writer import LAYOUT_NAMES, write_metadata
+from ..runtime import cdiv, empty, launch, power_of_two
+from ..runtime.dependent import await_inputs
+from ..slots import count_experts, count_lower, id_scalars, load_experts
 
 _BLOCK = 128
 _MAX_BINS = 512
@@ -79,9 +78,9 @@ def place_kernel(
     await_inputs(OVERLAP)
     block = tl.program_id(0) - grid_length * n_parts
     if block < 0:
+        base = Base, sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride
         write_metadata(
-            Base, Totals, 1, n_experts, n_slots,
-            sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride,
+            base, Totals, 1, n_experts, n_slots,
             tl.program_id(0) // n_parts, n_groups, per_group, grid_length, tl.program_id(0) % n_parts, n_parts,
             SLICES, BLOCK,
         )  # fmt: skip
@@ -115,31 +114,24 @@ def place_kernel(
         tl.store(Gather + slots, -1, mask=exists & (slots >= n_kept))
 
 
-def plan(n_tokens: int, k: int, n_experts: int, id_scalars: tuple[int, ...], follows: bool) -> Callable[..., None]:
-    """The launches, as one function of the outputs, the ids and the map."""
-    n_slots, padded = n_tokens * k, power_of_two(n_experts, 32)
+def sort(outputs: RoutingTensors, ids: Tensor, n_experts: int, expert_map: Tensor | None, follows: bool) -> None:
+    n_slots, k, padded = ids.numel(), max(ids.shape[1], 1), power_of_two(n_experts, 32)
     # Chunks grow with the expert count, so that there are never more than two counts for each slot.
     chunk, bins = max(_BLOCK, padded // 2), min(padded, _MAX_BINS)
     n_chunks, shares = cdiv(n_slots, chunk), make.share_work(n_experts, n_slots)
     _, chunks, experts, warps = next(tiles for tiles in SCAN_TILES if n_chunks <= tiles[0])
-    count = Launch(
-        count_kernel, (n_chunks, cdiv(n_experts, bins)), *id_scalars, n_experts, n_slots,
-        K=max(k, 1), CHUNK=chunk, BLOCK=_BLOCK, BINS=bins, follows=follows, num_warps=4,
+    counts, shifts, totals = (empty(outputs[0], (n * n_experts,)) for n in (n_chunks, n_chunks, 2))
+    slots = ids, expert_map, *id_scalars(ids, expert_map), n_experts, n_slots
+    launch(
+        count_kernel, (n_chunks, cdiv(n_experts, bins)), counts, *slots,
+        K=k, CHUNK=chunk, BLOCK=_BLOCK, BINS=bins, follows=follows, num_warps=4,
     )  # fmt: skip
-    scan = Launch(
-        scan_kernel, (cdiv(n_experts, experts), 1), n_experts, n_chunks, CHUNKS=chunks, EXPERTS=experts, num_warps=warps
-    )
-    place = Launch(
-        place_kernel, (shares.grid[0] * shares.grid[1] + n_chunks * cdiv(chunk, _BLOCK), 1),
-        *id_scalars, n_experts, n_slots, *shares.arguments, *shares.grid,
-        K=max(k, 1), CHUNK=chunk, BLOCK=_BLOCK, SLICES=max(shares.chunk, _BLOCK), num_warps=4,
+    launch(
+        scan_kernel, (cdiv(n_experts, experts), 1), shifts, totals, counts, n_experts, n_chunks,
+        CHUNKS=chunks, EXPERTS=experts, num_warps=warps,
     )  # fmt: skip
-
-    def run(base: Tensor, scatter: Tensor, gather: Tensor, row_of: Tensor, ids: Tensor, mapping: Tensor | None) -> None:
-        empty = allocator(base)
-        counts, shifts, totals = (empty((n * n_experts,), (1,), base.dtype) for n in (n_chunks, n_chunks, 2))
-        count(counts, ids, mapping)
-        scan(shifts, totals, counts)
-        place(base, scatter, gather, row_of, shifts, totals, ids, mapping)
-
-    return run
+    launch(
+        place_kernel, (shares.grid[0] * shares.grid[1] + n_chunks * cdiv(chunk, _BLOCK), 1), *outputs, shifts, totals,
+        *slots, *shares.arguments, *shares.grid,
+        K=k, CHUNK=chunk, BLOCK=_BLOCK, SLICES=max(shares.chunk, _BLOCK), num_warps=4,
+    )  # fmt: skip

@@ -6,13 +6,25 @@ places `OWN` slots by counting the slots that sort before them.
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from ...formats import N_BLOCK_SIZES, layout_for_rows
-from ..metadata.schedule import FIRST_LOG2, LAYOUT_NAMES, N_SIZES, layout_arguments
-from ..runtime.launch import await_inputs, cdiv, power_of_two
-from ..runtime.plans import Launch
-from .slots import count_experts, count_lower, load_experts
-from .topk import Choice, choose
+from ...formats import N_BLOCK_SIZES, RoutingTensors, layout_for_rows
+from ..metadata.writer import (
+    FIRST_LOG2,
+    LAYOUT_NAMES,
+    N_SIZES,
+    end_block_offs,
+    end_slices,
+    layout_arguments,
+    write_block_offs,
+    write_entries,
+    write_slices,
+    write_tails,
+)
+from ..runtime import cdiv, launch, power_of_two
+from ..runtime.dependent import await_inputs
+from ..slots import count_experts, count_lower, id_scalars, load_experts
+from .choice import Choice, choose
 
 MAX_SLOTS = 1024
 MAX_EXPERTS = 512
@@ -23,8 +35,7 @@ _OWN = 32
 
 @triton.jit
 def _sort(
-    Base, Scatter, Gather, RowOf, experts, taken, n_experts, n_slots,
-    sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride,
+    base, Scatter, Gather, RowOf, experts, taken, n_experts, n_slots,
     K: tl.constexpr, LANES_PER_TOKEN: tl.constexpr, BINS: tl.constexpr, OWN: tl.constexpr,
 ):  # fmt: skip
     """`experts` has `LANES_PER_TOKEN` lanes for each token, of which the first `K` are its slots.
@@ -41,19 +52,15 @@ def _sort(
             sizes = tl.sum(taken.to(tl.int32), 0)
         counts = -((-sizes) >> tl.where(role == 0, 0, role - 1 + FIRST_LOG2))
         starts, total = tl.cumsum(counts, 0) - counts, tl.sum(counts, 0)
-        Offs = Base + tl.where(role == 0, offs_at, block_offs_at + (role - 1) * offs_stride)
-        tl.store(Offs + bins, starts, mask=bins < n_experts)
-        rest = n_experts + tl.arange(0, 32)
-        tl.store(Offs + rest, tl.where(rest == n_experts, total, -1), mask=rest < offs_stride)
         if role == 0:
-            tl.store(Base + sizes_at + bins, sizes, mask=bins < n_experts)
-            tl.store(Base + sizes_at + rest, -1, mask=rest < sizes_stride)
+            write_slices(base, bins, sizes, starts, bins < n_experts)
+            end_slices(base, n_experts, total)
         else:
-            Schedule = Base + schedule_at + (role - 1) * schedule_stride
+            write_block_offs(base, role - 1, bins, starts, bins < n_experts)
+            end_block_offs(base, role - 1, n_experts, total)
             for block in range(tl.max(counts, 0)):
-                tl.store(Schedule + starts + block, (block << 16) + bins, mask=block < counts)
-            for first in range(total, schedule_stride, BINS):
-                tl.store(Schedule + first + bins, -1, mask=first + bins < schedule_stride)
+                write_entries(base, role - 1, starts, block, bins, block < counts)
+            write_tails(base, role - 1, total, 0, 1, 256)
     else:
         lanes = tl.arange(0, LANES)
         is_slot = (lanes % LANES_PER_TOKEN < K) & (lanes // LANES_PER_TOKEN * K + lanes % LANES_PER_TOKEN < n_slots)
@@ -81,10 +88,8 @@ def sort_small_kernel(
     experts = load_experts(
         Ids, Map, token_stride, rank_stride, map_stride, map_length, slots, slots < n_slots, n_experts, K
     )
-    _sort(
-        Base, Scatter, Gather, RowOf, experts, None, n_experts, n_slots,
-        sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride, K, K, BINS, OWN,
-    )  # fmt: skip
+    base = Base, sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride
+    _sort(base, Scatter, Gather, RowOf, experts, None, n_experts, n_slots, K, K, BINS, OWN)
 
 
 @triton.jit(do_not_specialize=["n_tokens", *LAYOUT_NAMES])
@@ -100,25 +105,22 @@ def topk_sort_small_kernel(
         TOKENS, N_EXPERTS, E_PADDED, K, K_PADDED, SIGMOID, NORMALIZE,
     )  # fmt: skip
     if not is_last:
-        _sort(
-            Base, Scatter, Gather, RowOf, tl.reshape(experts, [TOKENS * K_PADDED]), taken, N_EXPERTS, n_tokens * K,
-            sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride,
-            K, K_PADDED, E_PADDED, OWN,
-        )  # fmt: skip
+        base = Base, sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride
+        lanes = tl.reshape(experts, [TOKENS * K_PADDED])
+        _sort(base, Scatter, Gather, RowOf, lanes, taken, N_EXPERTS, n_tokens * K, K, K_PADDED, E_PADDED, OWN)
 
 
 def suits(n_slots: int, n_experts: int) -> bool:
     return n_slots <= MAX_SLOTS and n_experts <= MAX_EXPERTS
 
 
-def plan(n_tokens: int, k: int, n_experts: int, id_scalars: tuple[int, ...], follows: bool) -> Launch:
-    """The launch that takes the outputs, the ids and the map."""
-    n_slots = n_tokens * k
+def sort(outputs: RoutingTensors, ids: Tensor, n_experts: int, expert_map: Tensor | None, follows: bool) -> None:
+    n_slots = ids.numel()
     lanes = 32 if n_slots <= 32 else power_of_two(n_slots, 256)
-    return Launch(
-        sort_small_kernel, (1 + N_BLOCK_SIZES + cdiv(n_slots, _OWN), 1), *id_scalars, n_experts, n_slots,
-        *layout_arguments(layout_for_rows(n_experts, n_slots)),
-        K=max(k, 1), LANES=lanes, BINS=power_of_two(n_experts, 32), OWN=_OWN,
+    launch(
+        sort_small_kernel, (1 + N_BLOCK_SIZES + cdiv(n_slots, _OWN), 1), *outputs, ids, expert_map,
+        *id_scalars(ids, expert_map), n_experts, n_slots, *layout_arguments(layout_for_rows(n_experts, n_slots)),
+        K=max(ids.shape[1], 1), LANES=lanes, BINS=power_of_two(n_experts, 32), OWN=_OWN,
         follows=follows, num_warps=4 if lanes == 32 else 8,
     )  # fmt: skip
 
@@ -128,18 +130,19 @@ def _fused_tokens(n_tokens: int) -> int:
 
 
 def suits_fused(choice: Choice) -> bool:
+    if choice.n_tokens * choice.padded_experts > MAX_FUSED_LOGITS:
+        return False
     tokens = _fused_tokens(choice.n_tokens)
     fits = tokens * choice.padded_experts <= MAX_FUSED_LOGITS
     return fits and suits(tokens * power_of_two(choice.k), choice.n_experts)
 
 
-def plan_fused(choice: Choice) -> Launch:
-    """The launch that takes the outputs, then the tensors of `choose`."""
+def choose_and_sort(outputs: RoutingTensors, choice: Choice) -> None:
     tokens = _fused_tokens(choice.n_tokens)
     lanes = tokens * power_of_two(choice.k)
     own = min(lanes, _OWN)
-    return Launch(
-        topk_sort_small_kernel, (2 + N_BLOCK_SIZES + lanes // own, 1), *choice.scalars,
+    launch(
+        topk_sort_small_kernel, (2 + N_BLOCK_SIZES + lanes // own, 1), *outputs, *choice.arguments,
         *layout_arguments(layout_for_rows(choice.n_experts, choice.n_tokens * choice.k)),
         TOKENS=tokens, **choice.constants, OWN=own, num_warps=min(tokens, 4 if lanes <= 128 else 8),
     )  # fmt: skip

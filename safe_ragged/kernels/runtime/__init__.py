@@ -1,1 +1,24 @@
-"""How a kernel is launched, and how a call is replayed with little host time."""
+"""How a kernel is launched, and how a call is repeated with little host time.
+
+A launcher allocates with `empty` and launches with `launch`. `replayed` runs it once on stand-ins for its tensors,
+whose sizes are `Late` numbers, and from then on calls Triton's C launcher for every size that takes the same branches.
+"""
+
+from .descriptors import Descriptor, ragged_descriptor, suits_tma, whole_descriptor
+from .device import hardware
+from .launching import cdiv, empty, launch, power_of_two, strides
+from .replay import replayed
+
+__all__ = [
+    "Descriptor",
+    "cdiv",
+    "empty",
+    "hardware",
+    "launch",
+    "power_of_two",
+    "ragged_descriptor",
+    "replayed",
+    "strides",
+    "suits_tma",
+    "whole_descriptor",
+]

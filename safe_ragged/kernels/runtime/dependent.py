@@ -1,7 +1,8 @@
-"""Move rows while a matmul runs. One needs memory and the other tensor cores, so on Hopper they share the processors.
+"""Programmatic dependent launch: on Hopper a kernel starts while the one before it ends, or runs beside it.
 
-A launcher that can be the mover takes `neighbour`. It allocates its result, calls `neighbour`, and launches at once.
-In that order its result cannot lie in memory that the matmul still reads, and nothing comes between the two kernels.
+A kernel that moves rows needs memory and a matmul needs tensor cores, so the two can share the SMs. The launcher of
+such a mover takes `neighbour`. It allocates its result, calls `neighbour`, and launches at once. In that order its
+result cannot lie in memory that the matmul still reads, and nothing comes between the two kernels.
 """
 
 from collections.abc import Callable
@@ -18,6 +19,14 @@ Neighbour = Callable[[], bool]
 
 
 @triton.jit
+def await_inputs(OVERLAP: tl.constexpr):
+    """Come first in a kernel: wait until the kernel before has finished, and let the next one be launched."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
 def await_neighbour(OVERLAP: tl.constexpr):
     """Come last in a mover, in place of `await_inputs`, so that whoever waits for it waits for the matmul too."""
     if OVERLAP:
@@ -25,7 +34,7 @@ def await_neighbour(OVERLAP: tl.constexpr):
             tl.extra.cuda.gdc_wait()
 
 
-def side_by_side(matmul: Callable[[], Tensor], mover: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
+def side_by_side(matmul: Callable[[], Tensor], mover: Callable[[Neighbour], Tensor]) -> tuple[Tensor, Tensor]:
     """Return both results. The mover must not read the matmul's, and that must launch a kernel unless it is empty.
 
     It need not wait for its inputs, because the matmul lets it start only after its own wait.
@@ -36,5 +45,5 @@ def side_by_side(matmul: Callable[[], Tensor], mover: Callable[..., Tensor]) -> 
         products.append(matmul())
         return products[0].numel() > 0
 
-    moved = mover(neighbour=neighbour)
+    moved = mover(neighbour)
     return products[0], moved

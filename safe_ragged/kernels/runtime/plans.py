@@ -1,86 +1,187 @@
-"""Launches that are prepared once and repeated, because eager calls are bound by host time."""
+"""From a recording to the Python code that repeats it. For a function that sums rows, the code is:
 
+def bind(i0, i1, ...):                    # the sizes of a call
+    n0 = i0 * 8
+    if not n0 <= 1024: return None        # another plan has to serve them
+    def run(stream, addresses):
+        arg0, arg1, = addresses
+        new0_ = empty((i0, i1), (i1, 1), c0); new0 = new0_.data_ptr()
+        c1(i0, 1, 1, stream, ..., new0, arg0, arg1, n0, ...)
+        return new0_
+    return run
+"""
+
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C._dynamo import guards
 
-from ...formats import CACHED_PLANS, Allocator, plain_allocator
-from .launch import current_stream, is_direct, launch, this_thread
-from .prepared import Prepared, descriptor_of
+from ... import torch_private
+from . import triton_private
+from .descriptors import Descriptor
+from .late import Late, now
+from .stand_ins import Memory, Recording, StandIn
+
+Run = Callable[[int, list[int]], Any]
+"""From a stream and the addresses of the argument tensors to the call's result."""
+Plan = Callable[..., Run | None]
+"""From the sizes of a call to its `Run`, or to None if they take other branches than the recording took."""
+
+_ALIGNMENT = 512  # as PyTorch's allocator has it
 
 
-def allocator(like: Tensor) -> Allocator:
-    """One for the device of `like`. On a GPU it is Inductor's, which is quicker."""
-    is_current = type(like) is Tensor and like.is_cuda and like.get_device() == torch._C._cuda_getDevice()
-    if is_current and not this_thread.recorder:  # which would not see Inductor's
-        return guards._empty_strided_cuda  # type: ignore[attr-defined]
-    return plain_allocator(like.device)
+@dataclass(frozen=True)
+class Address:
+    """Where a stand-in lies. It keeps no tensor alive."""
+
+    memory: Memory
+    offset: int
+
+    def __repr__(self) -> str:
+        return self.memory.name + ("" if type(self.offset) is int and self.offset == 0 else f" + {self.offset}")
 
 
-class Launch:
-    """A `launch` with all but its tensors, which come first.
+@dataclass
+class Launched:
+    binary: Any
+    grid: tuple[int, int]
+    arguments: list[Any]
+    """From `describe`."""
+    constexprs: list[Any]
 
-    `described` has, for each leading tensor, None or the form of the TMA descriptor that the kernel takes for it.
+
+def _describe(argument: Any, is_specialised: bool) -> Any:
+    if isinstance(argument, StandIn):
+        argument.is_aligned()
+        return Address(argument.memory, argument.offset * argument.element_size())
+    if isinstance(argument, Descriptor):
+        stand_in: Any = argument.base
+        address = stand_in.tensor().data_ptr()
+        base: Any = SimpleNamespace(dtype=stand_in.dtype, data_ptr=lambda: address)  # all that Triton asks of a tensor
+        return dataclasses.replace(argument, base=base), _describe(stand_in, True)
+    if isinstance(argument, tuple):
+        return [_describe(part, True) for part in argument]
+    if type(argument) is Late:
+        _ = argument < 2**31, is_specialised and (argument == 1 or argument % 16 == 0)
+    elif argument is not None and type(argument) not in (int, float, bool):
+        raise NotImplementedError(f"a {type(argument).__name__} as a kernel's argument is not recorded")
+    return argument
+
+
+def describe(kernel: Any, arguments: Sequence[Any]) -> list[Any]:
+    """A launch's arguments without their tensors: a tuple is a list, and a descriptor a pair with its `Address`.
+
+    It makes each comparison by which Triton chose this binary, so that the plan has it as a condition.
     """
+    names = triton_private.unspecialised(kernel)
+    return [_describe(argument, name not in names) for argument, name in zip(arguments, kernel.arg_names, strict=False)]
 
-    def __init__(
-        self, kernel: Any, grid: tuple[int, int], *scalars: Any, described: Sequence[Any] = (), **constants: Any
-    ) -> None:
-        self.kernel, self.grid, self.scalars, self.constants = kernel, grid, scalars, constants
-        self.forms = [(i, vars(form) | {"base": None}) for i, form in enumerate(described) if form is not None]
-        self.variants: dict[tuple[Any, ...], Prepared] = {}
 
-    def _launch(self, tensors: tuple[Any, ...], variant: tuple[Any, ...] | None) -> None:
-        arguments = [*tensors, *self.scalars]
-        for i, fields in self.forms:
-            arguments[i] = descriptor_of(fields, tensors[i])
-        compiled = launch(self.kernel, self.grid, *arguments, **self.constants)
-        if compiled and variant:
-            self.variants[variant] = Prepared(compiled, self.grid, arguments)
+def _memories(value: Any) -> list[Memory]:
+    if isinstance(value, (list, tuple)):
+        return [memory for part in value for memory in _memories(part)]
+    return [value.memory] if isinstance(value, (Address, StandIn)) else []
 
-    def __call__(self, *tensors: Any) -> None:
-        first = tensors[0]
-        if not is_direct(first) or this_thread.recorder:
-            self._launch(tensors, None)
-            return
-        key: list[Any] = [first.get_device()]
-        addresses = []
-        for tensor in tensors:
-            if tensor is None:
-                key.append(None)
+
+def is_complete(recording: Recording, result: Any) -> bool:
+    """Whether a plan can repeat the launches and return `result`: whole allocations and None, alone or in a tuple."""
+    launches = [step for step in recording.steps if isinstance(step, Launched)]
+    if any(triton_private.needs_wrappers(step.binary) for step in launches):
+        return False
+    parts = [part for part in (result if type(result) is tuple else [result]) if part is not None]
+    return all(isinstance(part, StandIn) and part.is_allocation() for part in parts)
+
+
+@functools.lru_cache(maxsize=8192)
+def _encode(encoder: triton_private.Encoder, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    """Weights stay where they are, and PyTorch's allocator hands out the same few addresses again."""
+    return encoder(address, shape, strides)
+
+
+class _Writer:
+    """Collects the statements of `run`, and the objects that they name."""
+
+    def __init__(self) -> None:
+        self.scope: dict[str, Any] = {"encode": _encode}
+        self.statements: list[str] = []
+
+    def source(self, value: Any) -> str:
+        if isinstance(value, list):
+            return "(" + "".join(f"{self.source(part)}, " for part in value) + ")"
+        if value is None or type(value) in (int, bool, Late, Address):
+            return repr(value)
+        self.scope[name := f"c{len(self.scope)}"] = value
+        return name
+
+    def allocate(self, name: str, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> None:
+        call = self.source(torch_private.empty_on_current_device) + self.source([list(shape), list(strides), dtype])
+        self.statements.append(f"{name}_ = {call}; {name} = {name}_.data_ptr()")
+
+    def launch(self, step: Launched) -> None:
+        direct, sources, n_descriptors = triton_private.Direct(step.binary), [], 0
+        self.source(direct)  # keeps the binary loaded
+        for argument in step.arguments:
+            if isinstance(argument, tuple):
+                descriptor, address = argument
+                shape, strides = list(descriptor.shape), list(descriptor.strides)
+                present = dataclasses.replace(descriptor, shape=[*map(now, shape)], strides=[*map(now, strides)])
+                sources.append(
+                    "*encode" + self.source([direct.encoder(n_descriptors, present), address, shape, strides])
+                )
+                n_descriptors += 1
             else:
-                addresses.append(address := tensor.data_ptr())
-                key += tensor.dtype, address & 15
-        if found := self.variants.get(variant := tuple(key)):
-            found.launcher(*found.fill(current_stream(first), addresses))
-        else:
-            self._launch(tensors, variant)
+                sources.append(self.source(argument))
+        arguments = "".join(f"{source}, " for source in (*sources, *map(self.source, step.constexprs)))
+        head = ", ".join([*map(self.source, step.grid), "1", "stream", *map(self.source, direct.head)])
+        self.statements.append(
+            f"{self.source(direct.function)}({head}, {f'({arguments})' if direct.is_nested else arguments})"
+        )
 
 
-def layout_key(arguments: Sequence[Any]) -> tuple[Any, ...]:
-    """The arguments, with each tensor as its shape, strides, dtype, alignment and device."""
-    return tuple(
-        [
-            (a.shape, a.stride(), a.dtype, a.data_ptr() & 15, a.device)
-            if isinstance(a, Tensor)
-            else (tuple(a) if type(a) is list else a)
-            for a in arguments
-        ]
-    )
+def _plan(recording: Recording, scope: dict[str, Any], statements: list[str]) -> Plan:
+    sizes = recording.arithmetic
+    body = [*sizes.statements, *statements]
+    exec(f"def bind({', '.join(sizes.inputs)}):\n    " + "\n    ".join(body), scope)
+    return scope["bind"]
 
 
-def cache_by_layout(plan: Callable[..., Launch]) -> Callable[..., Launch]:
-    """Cache a function that reads no more of its arguments than `layout_key` has."""
-    plans: dict[tuple[Any, ...], Launch] = {}
+def refusal(recording: Recording, run: Any) -> Plan:
+    """A plan that gives `run` for all sizes that get as far as an unfinished recording got."""
+    return _plan(recording, {"run": run}, ["return run"])
 
-    def find(*arguments: Any) -> Launch:
-        if (found := plans.get(key := layout_key(arguments))) is None:
-            if len(plans) >= CACHED_PLANS:
-                plans.clear()
-            found = plans[key] = plan(*arguments)
-        return found
 
-    return find
+def write_plan(recording: Recording, arguments: Sequence[Memory], result: Any) -> Plan:
+    """Memory is allocated where the launcher did so, which `side_by_side` relies on, and freed after its last use."""
+    writer, results = _Writer(), _memories(result)
+    launches = [step for step in recording.steps if isinstance(step, Launched)]
+    last_use = {memory: step for step in launches for memory in _memories(step.arguments) if memory not in results}
+    writer.statements.append(f"[{', '.join(memory.name for memory in arguments)}] = addresses")
+
+    # Indices are small and many, so they share one allocation.
+    shared, n_bytes = {}, 0
+    for memory in last_use:
+        if memory.layout and memory.layout[2] == torch.int32:
+            shared[memory] = n_bytes
+            n_bytes += (4 * memory.layout[0][0] * memory.layout[1][0] + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+    if shared:
+        writer.allocate("indices", [n_bytes], [1], torch.uint8)
+        writer.statements += [f"{memory.name} = indices + {offset}" for memory, offset in shared.items()]
+
+    for step in recording.steps:
+        if isinstance(step, Launched):
+            writer.launch(step)
+            ended = [memory for memory, last in last_use.items() if last is step and memory not in shared]
+            writer.statements += [f"del {memory.name}_" for memory in ended if memory.layout]
+        elif step in results or (step in last_use and step not in shared):
+            writer.allocate(step.name, *step.layout)
+
+    names = [
+        "None" if part is None else f"{part.memory.name}_" for part in (result if type(result) is tuple else [result])
+    ]
+    writer.statements.append("return " + ", ".join(names) + "," * (type(result) is tuple))
+    run = ["def run(stream, addresses):", *(f"    {statement}" for statement in writer.statements), "return run"]
+    return _plan(recording, writer.scope, run)

@@ -1,34 +1,18 @@
 """The fused activations and their derivatives, in float32, and the kernel that goes back through them."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..formats import Gate
-from .runtime.launch import await_inputs, cdiv, launch
+from ...formats import Gate
+from ..runtime import cdiv, empty, launch
+from ..runtime.dependent import await_inputs
+from .operands import halves
 
 
 def pairing_of(gate: Gate | None) -> str:
     """Where the two columns lie that make one output."""
     return "none" if gate is None else "interleaved" if gate.interleaved else "halves"
-
-
-@triton.jit
-def weight_columns(n, n_out, BN: tl.constexpr, PAIRING: tl.constexpr):
-    """The columns of `w` that give the outputs from `n` on, and which of them exist."""
-    lanes = tl.arange(0, BN)
-    if PAIRING == "halves":  # the tile's left half is the gate, and its right half lies `n_out` further on
-        columns = n + lanes % (BN // 2)
-        exists = columns < n_out
-        columns += lanes // (BN // 2) * n_out
-    elif PAIRING == "interleaved":
-        columns = 2 * n + lanes
-        exists = columns < 2 * n_out
-    else:
-        columns = n + lanes
-        exists = columns < n_out
-    return columns.to(tl.int64), exists
 
 
 @triton.jit
@@ -67,10 +51,20 @@ def activate(gating, linear, alpha, limit, GATE: tl.constexpr):
     return left * right
 
 
+@triton.jit
+def gated(total, alpha, limit, GATE: tl.constexpr, PAIRING: tl.constexpr):
+    """The epilogue of the projection up: from `[rows, BN]` in the order of `weight_columns` to `[rows, BN // 2]`."""
+    if PAIRING == "interleaved":
+        gating, linear = tl.split(tl.reshape(total, [total.shape[0], total.shape[1] // 2, 2]))
+    else:
+        gating, linear = halves(total)
+    return activate(gating, linear, alpha, limit, GATE)
+
+
 @triton.jit(do_not_specialize=["n_slots"])
 def gate_backward_kernel(
-    RowOf, Pre, DPre, Weighted, DWeights, Grad, Weights, weight_token_stride, weight_rank_stride, n_slots, inner,
-    alpha, limit, K: tl.constexpr, GATE: tl.constexpr, INTERLEAVED: tl.constexpr, SLOTS: tl.constexpr,
+    RowOf, Pre, DPre, Hidden, DWeights, Grad, BiasDots, Weights, weight_token_stride, weight_rank_stride, n_slots,
+    inner, alpha, limit, K: tl.constexpr, GATE: tl.constexpr, INTERLEAVED: tl.constexpr, SLOTS: tl.constexpr,
     BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A warp has one slot, so that its sum needs no barrier."""
@@ -92,8 +86,8 @@ def gate_backward_kernel(
         if Grad is not None:
             grad = tl.load(Grad + row * inner + columns, mask=inside, other=0).to(tl.float32)
         left, derivative, right = _factors(gating, linear, alpha, limit, GATE)
-        if Weighted is not None:
-            tl.store(Weighted + row * inner + columns, left * right * weight, mask=inside)
+        if Hidden is not None:
+            tl.store(Hidden + row * inner + columns, left * right, mask=inside)
         if DWeights is not None:
             products += grad * left * right
         if DPre is not None:
@@ -107,26 +101,34 @@ def gate_backward_kernel(
                 tl.store(DPre + row * 2 * inner + columns, d_gating, mask=inside)
                 tl.store(DPre + row * 2 * inner + inner + columns, d_linear, mask=inside)
     if DWeights is not None:
-        tl.store(DWeights + slots, tl.where(row >= 0, tl.sum(products, 1, keep_dims=True), 0.0), mask=slots < n_slots)
+        total = tl.sum(products, 1, keep_dims=True)
+        if BiasDots is not None:
+            total += tl.load(BiasDots + slots, mask=slots < n_slots, other=0)
+        tl.store(DWeights + slots, tl.where(row >= 0, total, 0.0), mask=slots < n_slots)
 
 
 def gate_backward(
     pre: Tensor,
     grad: Tensor | None,
     weights: Tensor,
+    bias_dots: Tensor | None,
     row_indx: Tensor,
     gate: Gate,
     needs: tuple[bool, bool, bool],
-    dtype: torch.dtype,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """As in `reference`. Rows after the last kept one are left unwritten, and no matmul reads them."""
+    """Go back through the routing weights and the activation.
+
+    `grad`, `[rows, inner]`, is the gradient of the activation before weighting. The results, each only if `needs`
+    asks, are the gradient of `pre`, the activation, and the gradient of `weights`, to which `bias_dots` is added.
+    Rows after the last kept one are left unwritten, and no matmul reads them.
+    """
     inner = pre.shape[1] // 2
-    d_pre = torch.empty_like(pre) if needs[0] else None
-    weighted = pre.new_empty((pre.shape[0], inner)) if needs[1] else None
-    d_weights = pre.new_empty(row_indx.shape, dtype=dtype) if needs[2] else None
+    d_pre = empty(pre, pre.shape) if needs[0] else None
+    hidden = empty(pre, (pre.shape[0], inner)) if needs[1] else None
+    d_weights = empty(weights, row_indx.shape) if needs[2] else None
     launch(
-        gate_backward_kernel, (cdiv(row_indx.numel(), 4), 1), row_indx, pre, d_pre, weighted, d_weights, grad, weights,
-        *weights.stride(), row_indx.numel(), inner, gate.alpha, gate.limit, K=row_indx.shape[1], GATE=gate.kind,
-        INTERLEAVED=gate.interleaved, SLOTS=4, BLOCK=256, num_warps=4,
+        gate_backward_kernel, (cdiv(row_indx.numel(), 4), 1), row_indx, pre, d_pre, hidden, d_weights, grad, bias_dots,
+        weights, *weights.stride(), row_indx.numel(), inner, gate.alpha, gate.limit, K=row_indx.shape[1],
+        GATE=gate.kind, INTERLEAVED=gate.interleaved, SLOTS=4, BLOCK=256, num_warps=4,
     )  # fmt: skip
-    return d_pre, weighted, d_weights
+    return d_pre, hidden, d_weights

@@ -1,6 +1,5 @@
 """Top-k over each token's logits, and its gradient. A token's row lives in registers."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -8,9 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...formats import CACHED_PLANS
-from ..runtime.launch import await_inputs, cdiv, launch, power_of_two
-from ..runtime.plans import Launch, allocator
+from ..runtime import cdiv, empty, launch, power_of_two, replayed, strides
+from ..runtime.dependent import await_inputs
 
 # A float16 or bfloat16 value leaves these low bits of a float32 free, and the expert's id goes there.
 _ID_MASK = tl.constexpr(2**13 - 1)
@@ -123,25 +121,35 @@ def topk_kernel(
 
 
 class Choice(NamedTuple):
-    """All of a top-k but its tensors: the key under which launches are cached."""
+    """A top-k, with the tensors that it fills."""
 
-    n_tokens: int
-    n_experts: int
-    token_stride: int
-    expert_stride: int
-    bias_stride: int
-    k: int
+    weights: Tensor
+    ids: Tensor
+    logits: Tensor
+    bias: Tensor | None
     sigmoid: bool
     normalize: bool
 
     @property
-    def scalars(self) -> tuple[int, ...]:
-        """`token_stride` to `n_tokens` of the kernels that call `choose`."""
-        return self.token_stride, self.expert_stride, self.bias_stride, self.n_tokens
+    def n_tokens(self) -> int:
+        return self.logits.shape[0]
+
+    @property
+    def n_experts(self) -> int:
+        return int(self.logits.shape[1])
+
+    @property
+    def k(self) -> int:
+        return int(self.ids.shape[1])
 
     @property
     def padded_experts(self) -> int:
         return power_of_two(self.n_experts, 32)
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """`Weights` to `n_tokens` of the kernels that call `choose`."""
+        return *self[:4], *self.logits.stride(), *strides(self.bias, 1), self.n_tokens
 
     @property
     def constants(self) -> dict[str, Any]:
@@ -150,15 +158,9 @@ class Choice(NamedTuple):
         return counts | {"K_PADDED": power_of_two(self.k), "SIGMOID": self.sigmoid, "NORMALIZE": self.normalize}
 
 
-def prepare(
-    logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None
-) -> tuple[Choice, tuple[Tensor, Tensor, Tensor, Tensor | None]]:
-    """Return the `Choice`, and the tensors of `choose`: new weights, new ids, the logits and the bias."""
-    (n_tokens, n_experts), (token_stride, expert_stride), empty = logits.shape, logits.stride(), allocator(logits)
-    bias_stride = 0 if bias is None else bias.stride(0)
-    weights, ids = empty((n_tokens, k), (k, 1), logits.dtype), empty((n_tokens, k), (k, 1), torch.int32)
-    choice = Choice(n_tokens, n_experts, token_stride, expert_stride, bias_stride, k, sigmoid, normalize)
-    return choice, (weights, ids, logits, bias)
+def new_choice(logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None) -> Choice:
+    shape = logits.shape[0], int(k)
+    return Choice(empty(logits, shape), empty(logits, shape, torch.int32), logits, bias, sigmoid, normalize)
 
 
 def _row_tiles(n_tokens: int, padded_experts: int) -> tuple[int, int]:
@@ -167,21 +169,20 @@ def _row_tiles(n_tokens: int, padded_experts: int) -> tuple[int, int]:
     return tokens, min(max(tokens * padded_experts // 512, 1), 16)
 
 
-@functools.lru_cache(maxsize=CACHED_PLANS)
-def plan_topk(choice: Choice) -> Launch:
-    """The launch that takes the tensors of `prepare`."""
+def launch_topk(choice: Choice) -> None:
     tokens, warps = _row_tiles(choice.n_tokens, choice.padded_experts)
-    return Launch(
-        topk_kernel, (cdiv(choice.n_tokens, tokens), 1), *choice.scalars,
+    launch(
+        topk_kernel, (cdiv(choice.n_tokens, tokens), 1), *choice.arguments,
         TOKENS=tokens, **choice.constants, follows=False, num_warps=warps,
     )  # fmt: skip
 
 
+@replayed
 def topk(logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return the weights and int32 ids of each token's best `k` experts, both `[tokens, k]`."""
-    choice, tensors = prepare(logits, k, sigmoid, normalize, bias)
-    plan_topk(choice)(*tensors)
-    return tensors[:2]
+    choice = new_choice(logits, k, sigmoid, normalize, bias)
+    launch_topk(choice)
+    return choice.weights, choice.ids
 
 
 @triton.jit(do_not_specialize=["n_tokens"])
@@ -217,10 +218,11 @@ def topk_backward_kernel(
     tl.store(Out + tokens * N_EXPERTS + experts, result, mask=inside)
 
 
+@replayed
 def topk_backward(grad: Tensor, logits: Tensor, ids: Tensor, sigmoid: bool, normalize: bool) -> Tensor:
     """Return the gradient of the logits from that of the weights."""
     n_tokens, n_experts = logits.shape
-    out = torch.empty(logits.shape, dtype=logits.dtype, device=logits.device)
+    out = empty(logits, logits.shape)
     padded = power_of_two(n_experts, 32)
     tokens, warps = _row_tiles(n_tokens, padded)
     launch(

@@ -1,7 +1,7 @@
-"""Device functions that write the metadata's base, and the arguments that tell them where.
+"""The only device functions that write the metadata's base, and the arguments that tell them where.
 
-Every function here gets the whole base. `*_at` is a field's offset in it, and `*_stride` the length of a padded row.
-Tiles have one row for each block size.
+They take `base`: the tuple of the base's pointer and its `LAYOUT_NAMES`. `*_at` is a field's offset in it, and
+`*_stride` the length of a padded row. A `level` numbers a block size. It is a scalar, or the column `levels()`.
 """
 
 import torch
@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ... import formats
 from ...buffers import PaddedLayout
-from ..runtime.launch import cdiv, power_of_two
+from ..runtime import cdiv, power_of_two
 
 FIRST_LOG2 = tl.constexpr(formats.FIRST_BLOCK_LOG2)
 N_SIZES = tl.constexpr(formats.N_BLOCK_SIZES)
@@ -39,41 +39,73 @@ def share_schedule(n_groups: int, schedule_stride: int) -> tuple[int, int]:
 
 
 @triton.jit
+def levels():
+    return tl.arange(0, N_SIZES_PADDED)[:, None]
+
+
+@triton.jit
 def count_blocks(sizes):
     """`[block sizes, len(sizes)]`: the blocks of each slice. The double negation rounds up and cannot overflow."""
-    return -((-sizes) >> (tl.arange(0, N_SIZES_PADDED)[:, None] + FIRST_LOG2))
+    return -((-sizes) >> (levels() + FIRST_LOG2))
 
 
 @triton.jit
-def write_blocks(Schedule, schedule_stride, starts, size, name, part, n_parts, WIDTH: tl.constexpr):
-    """Write one part of the blocks of a slice of `size` rows, from the positions `starts` on."""
-    level = tl.arange(0, N_SIZES_PADDED)[:, None]
+def write_slices(base, ids, sizes, offs, mask):
+    Base, sizes_at, _, offs_at, _, _, _, _ = base
+    tl.store(Base + sizes_at + ids, sizes, mask=mask)
+    tl.store(Base + offs_at + ids, offs, mask=mask)
+
+
+@triton.jit
+def end_slices(base, n_slices, total):
+    """Write the last offset, and the padding of sizes and offsets."""
+    Base, sizes_at, sizes_stride, offs_at, offs_stride, _, _, _ = base
+    rest = n_slices + tl.arange(0, 32)
+    tl.store(Base + sizes_at + rest, -1, mask=rest < sizes_stride)
+    tl.store(Base + offs_at + rest, tl.where(rest == n_slices, total, -1), mask=rest < offs_stride)
+
+
+@triton.jit
+def write_block_offs(base, level, ids, block_offs, mask):
+    Base, _, _, _, offs_stride, block_offs_at, _, _ = base
+    tl.store(Base + block_offs_at + level * offs_stride + ids, block_offs, mask=(level < N_SIZES) & mask)
+
+
+@triton.jit
+def end_block_offs(base, level, n_slices, totals):
+    """Write the last block offsets, and the padding behind them."""
+    rest = n_slices + tl.arange(0, 32)[None, :]
+    write_block_offs(base, level, rest, tl.where(rest == n_slices, totals, -1), rest < base[4])
+
+
+@triton.jit
+def _write_schedule(base, level, positions, entries, mask):
+    Base, _, _, _, _, _, schedule_at, schedule_stride = base
+    inside = mask & (positions < schedule_stride) & (level < N_SIZES)
+    tl.store(Base + schedule_at + level * schedule_stride + positions, entries, mask=inside)
+
+
+@triton.jit
+def write_entries(base, level, starts, blocks, ids, mask):
+    """Schedule these blocks of the slices `ids`, whose first blocks stand at `starts`."""
+    _write_schedule(base, level, starts + blocks, (blocks << 16) + ids, mask)
+
+
+@triton.jit
+def write_blocks(base, starts, size, name, part, n_parts, WIDTH: tl.constexpr):
+    """Schedule one part of the blocks of a slice of `size` rows, on all levels."""
     counts = count_blocks(size)
     for first in range(part * WIDTH, -((-size) >> FIRST_LOG2), n_parts * WIDTH):
-        block = first + tl.arange(0, WIDTH)[None, :]
-        position = starts + block
-        inside = (block < counts) & (position < schedule_stride) & (level < N_SIZES)
-        tl.store(Schedule + level * schedule_stride + position, (block << 16) + name, mask=inside)
+        blocks = first + tl.arange(0, WIDTH)[None, :]
+        write_entries(base, levels(), starts, blocks, name, blocks < counts)
 
 
 @triton.jit
-def write_tails(Schedule, schedule_stride, totals, worker, n_workers, WIDTH: tl.constexpr):
+def write_tails(base, level, totals, worker, n_workers, WIDTH: tl.constexpr):
     """Write one worker's share of the -1 that follow the `totals` blocks."""
-    level = tl.arange(0, N_SIZES_PADDED)[:, None]
-    for first in range(worker * WIDTH, schedule_stride, n_workers * WIDTH):
-        position = first + tl.arange(0, WIDTH)[None, :]
-        inside = (position >= totals) & (position < schedule_stride) & (level < N_SIZES)
-        tl.store(Schedule + level * schedule_stride + position, -1, mask=inside)
-
-
-@triton.jit
-def write_offsets(Offs, BlockOffs, offs_stride, index, offset, block_offsets, length, WIDTH: tl.constexpr):
-    """Write the offsets at `index`, and -1 to the rest of `length` columns."""
-    level = tl.arange(0, N_SIZES_PADDED)[:, None]
-    lane = tl.arange(0, WIDTH)[None, :]
-    tl.store(Offs + index + lane, tl.where(lane == 0, offset, -1), mask=lane < length)
-    values = tl.where(lane == 0, block_offsets, -1)
-    tl.store(BlockOffs + level * offs_stride + index + lane, values, mask=(lane < length) & (level < N_SIZES))
+    for first in range(worker * WIDTH, base[7], n_workers * WIDTH):
+        positions = first + tl.arange(0, WIDTH)[None, :]
+        _write_schedule(base, level, positions, -1, positions >= totals)
 
 
 @triton.jit
@@ -87,9 +119,7 @@ def _clip(sizes, limit):
 
 @triton.jit
 def write_metadata(
-    Base, Sizes, size_stride, n_slices, n_rows,
-    sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride,
-    group, n_groups, per_group, grid_length, part, n_parts,
+    base, Sizes, size_stride, n_slices, n_rows, group, n_groups, per_group, grid_length, part, n_parts,
     CHUNK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """Do one program's share of make, on the grid of `share_schedule`.
@@ -123,16 +153,14 @@ def write_metadata(
             size = _clip(upcoming, n_rows - used)
             upcoming = tl.load(Sizes + tl.cast(i + 1, tl.int64) * size_stride, mask=i + 1 < last, other=0)
             if part == 0:
-                tl.store(Base + sizes_at + i, size)
-                write_offsets(Base + offs_at, Base + block_offs_at, offs_stride, i, used, starts, 1, WIDTH)
-            write_blocks(Base + schedule_at, schedule_stride, starts, size, i, part, n_parts, WIDTH)
+                write_slices(base, i, size, used, None)
+                write_block_offs(base, levels(), i, starts, True)
+            write_blocks(base, starts, size, i, part, n_parts, WIDTH)
             used += size
             starts += count_blocks(size)
     else:
         worker = (group - n_groups) * n_parts + part
         if worker == 0:
-            padding = n_slices + tl.arange(0, WIDTH)
-            tl.store(Base + sizes_at + padding, -1, mask=padding < sizes_stride)
-            rest = offs_stride - n_slices
-            write_offsets(Base + offs_at, Base + block_offs_at, offs_stride, n_slices, used, starts, rest, WIDTH)
-        write_tails(Base + schedule_at, schedule_stride, starts, worker, (grid_length - n_groups) * n_parts, WIDTH)
+            end_slices(base, n_slices, used)
+            end_block_offs(base, levels(), n_slices, starts)
+        write_tails(base, levels(), starts, worker, (grid_length - n_groups) * n_parts, WIDTH)

@@ -1,0 +1,135 @@
+"""Repeat a launcher's call from a plan, because without CUDA graphs the host bounds a small model.
+
+What a launcher allocates and launches follows from the geometry of its arguments, never from their values. Its first
+call is recorded, with every integer and the sizes and strides of every vector and matrix as `Late` numbers. The plan
+then serves all calls that take the same branches, so a new token count costs only some arithmetic.
+"""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from ... import torch_private
+from ...formats import CACHED_PLANS, PLAIN_TYPES
+from ...weights import Format
+from . import triton_private
+from .device import enter_context
+from .launching import map_tuple
+from .plans import Plan, Run, is_complete, refusal, write_plan
+from .stand_ins import Memory, Recording, StandIn
+
+_Launcher = TypeVar("_Launcher", bound=Callable[..., Any])
+
+_CONSTANTS = frozenset((type(None), bool, float, str, Format))
+_REFUSED: Any = object()
+
+_plans: dict[tuple[Any, ...], list[Plan]] = {}
+_runs: dict[tuple[Any, ...], Run] = {}
+
+
+def _inspect(arguments: tuple[Any, ...], kind: list[Any], sizes: list[int], addresses: list[int]) -> bool:
+    """Fill in what a plan is made for, what it takes late, and the tensors' addresses. False for an unknown type."""
+    for argument in arguments:
+        its_type = type(argument)
+        if its_type in _CONSTANTS:
+            kind.append(argument)
+        elif its_type in PLAIN_TYPES:
+            addresses.append(address := argument.data_ptr())
+            shape = argument.shape
+            if len(shape) < 3:
+                kind += argument.dtype, argument.get_device(), address & 15, len(shape)
+                sizes += shape
+                sizes += argument.stride()
+            else:
+                kind += argument.dtype, argument.get_device(), address & 15, shape, argument.stride()
+        elif its_type is int:
+            kind.append(int)
+            sizes.append(argument)
+        elif not isinstance(argument, tuple) or not _inspect(argument, kind, sizes, addresses):
+            return False
+    return True
+
+
+def _stand_in(recording: Recording, memories: list[Memory], argument: Any) -> Any:
+    """The same walk as `_inspect`."""
+    if isinstance(argument, Tensor):
+        memories.append(Memory(f"arg{len(memories)}", argument.data_ptr() & 15))
+        late = recording.arithmetic.input if argument.dim() < 3 else int
+        shape, strides = tuple(map(late, argument.shape)), tuple(map(late, argument.stride()))
+        return StandIn(recording, memories[-1], argument, shape, strides)
+    if isinstance(argument, tuple):
+        return map_tuple(functools.partial(_stand_in, recording, memories), argument)
+    return recording.arithmetic.input(argument) if type(argument) is int else argument
+
+
+def _record(launcher: Callable[..., Any], arguments: tuple[Any, ...], plans: list[Plan]) -> Any:
+    """Return the call's result, and add its plan or a refusal to `plans`."""
+    recording, memories = Recording(), cast(list[Memory], [])
+    try:
+        result = launcher(*_stand_in(recording, memories, arguments))
+        if not is_complete(recording, result):
+            raise NotImplementedError("its result or its launches cannot be repeated")
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # an error that is not due to the stand-ins comes again below
+        logging.getLogger("safe_ragged").debug("%s is not replayed: %r", launcher.__name__, error)
+    else:
+        try:
+            plans.append(write_plan(recording, memories, result))
+        except (AttributeError, ImportError, LookupError, NotImplementedError, TypeError) as error:
+            torch_private.give_up_shortcuts(error)
+        return tuple(part and part.whole for part in result) if type(result) is tuple else result.whole
+    result = launcher(*arguments)
+    plans.append(refusal(recording, _REFUSED))
+    return result
+
+
+def is_direct(tensor: Tensor) -> bool:
+    """Whether a launch for `tensor` may go straight to Triton's C launcher, as one of Inductor does."""
+    return (
+        torch_private.shortcuts
+        and type(tensor) in PLAIN_TYPES
+        and tensor.is_cuda
+        and not torch.version.hip
+        and tensor.get_device() == torch_private.current_device()
+        and not triton_private.is_watched()
+    )
+
+
+def replayed(launcher: _Launcher) -> _Launcher:
+    """For a launcher whose first argument is a tensor, and which returns new tensors, alone or in a tuple."""
+
+    @functools.wraps(launcher)
+    def call(*arguments: Any) -> Any:
+        first = arguments[0]
+        kind: list[Any] = [launcher]
+        sizes: list[int] = []
+        addresses: list[int] = []
+        if not is_direct(first) or not _inspect(arguments, kind, sizes, addresses):
+            return launcher(*arguments)
+        if first.dtype == torch.float32:
+            kind.append(torch.backends.cuda.matmul.fp32_precision)
+        key = *kind, *sizes
+        run = _runs.get(key)
+        if run is None:
+            if len(_runs) >= CACHED_PLANS:
+                _runs.clear()
+            if len(_plans) >= CACHED_PLANS:
+                _plans.clear()
+            plans = _plans.setdefault(tuple(kind), [])
+            for plan in plans:
+                if run := plan(*sizes):
+                    _runs[key] = run
+                    break
+            else:
+                return _record(launcher, arguments, plans)
+        if run is _REFUSED:
+            return launcher(*arguments)
+        enter_context(first)
+        return run(torch_private.current_stream(first.get_device()), addresses)
+
+    return cast(_Launcher, call)

@@ -1,0 +1,67 @@
+"""The private names of PyTorch that the shortcuts need. Without one of them, every call takes the ordinary way."""
+
+from __future__ import annotations
+
+import os
+import warnings
+
+import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+_switch = os.environ.get("SAFE_RAGGED_SHORTCUTS") or "1"
+if _switch not in ("0", "1"):
+    raise ValueError(f"SAFE_RAGGED_SHORTCUTS: expected '0' or '1', got {_switch!r}")
+shortcuts = _switch == "1"
+"""Whether an eager call may go round PyTorch's dispatcher, and a launch round Triton's Python code."""
+
+
+def give_up_shortcuts(reason: Exception) -> None:
+    """Turn the shortcuts off for this process. Only the first call warns."""
+    global shortcuts
+    if shortcuts:
+        shortcuts = False
+        message = f"safe_ragged takes more host time, since PyTorch or Triton has changed a private name: {reason!r}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+try:
+    _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+    _n_dispatch_modes = torch._C._len_torch_dispatch_stack
+    _has_dispatch_key = torch._C._dispatch_tls_is_dispatch_key_included
+    _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+    _has_transforms = torch._C._are_functorch_transforms_active
+    _is_jit_tracing = torch._C._is_tracing
+    if torch.version.cuda:
+        current_device = torch._C._cuda_getDevice
+        current_stream = torch._C._cuda_getCurrentRawStream
+        empty_on_current_device = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    _is_complete = True
+except AttributeError as error:
+    _is_complete = False
+    give_up_shortcuts(error)
+
+_OLDER_DYNAMO = torch.__version__ < "2.13"
+
+
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which an older Dynamo takes for true in every trace."""
+    return torch.compiler._is_exporting_flag if _OLDER_DYNAMO else torch.compiler.is_exporting()
+
+
+def is_intercepted() -> bool:
+    """Whether a tracer, a dispatch mode or a transform wants to see the operations on plain tensors."""
+    if not _is_complete:
+        return get_proxy_mode() is not None or torch.jit.is_tracing()
+    return (
+        _frame_callback() is not None  # in a frame that Dynamo skipped, whose callees it still traces
+        or _n_dispatch_modes() > 0
+        or _has_dispatch_key(_PRE_DISPATCH)
+        or _has_transforms()
+        or _is_jit_tracing()
+    )
+
+
+def may_have_tangents() -> bool:
+    """False only outside forward-mode differentiation, which saves a look at each tensor."""
+    return getattr(forward_ad, "_current_level", 0) >= 0
