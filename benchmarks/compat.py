@@ -46,8 +46,9 @@ def _calls(block: Any, n_tokens: int) -> list[Callable[[], Any]]:
 
 
 @torch.no_grad()
-def _warm_up(weights: str, n_tokens: int) -> None:
-    eager, compiled, replayed = _calls(_block(weights), n_tokens)
+def warm_up(make_block: Callable[[], Any], n_tokens: int) -> None:
+    """Fill the compilers' caches for `measure`."""
+    eager, compiled, replayed = _calls(make_block(), n_tokens)
     eager()
     with _patched():
         compiled()
@@ -57,10 +58,11 @@ def _warm_up(weights: str, n_tokens: int) -> None:
 
 def warm_up_jobs() -> list[Callable[[], None]]:
     """Independent jobs that fill the compilers' caches for `run`."""
-    return [functools.partial(_warm_up, weights, n_tokens) for weights in WEIGHTS for n_tokens in TOKENS]
+    return [functools.partial(warm_up, functools.partial(_block, w), n) for w in WEIGHTS for n in TOKENS]
 
 
-def _measure(block: Any, n_tokens: int) -> dict[str, float]:
+def measure(block: Any, n_tokens: int) -> dict[str, float]:
+    """The times of `block`, which has a `router` of `[hidden, experts]`, in microseconds."""
     eager, compiled, replayed = _calls(block, n_tokens)
     expected = eager()
     assert_agree(_patched()(compiled)(), expected)
@@ -85,6 +87,6 @@ def run() -> list[dict[str, Any]]:
     rows = []
     for weights in WEIGHTS:
         block = _block(weights)
-        rows += [{"Weights": weights, "Tokens": f"{n:,}", **_measure(block, n)} for n in TOKENS]
+        rows += [{"Weights": weights, "Tokens": f"{n:,}", **measure(block, n)} for n in TOKENS]
     torch.compiler.reset()
     return rows

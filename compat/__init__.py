@@ -2,6 +2,7 @@
 
 from safe_ragged.metadata import remap_ragged_tensor_metadata
 
+from . import registration  # noqa: F401
 from .metadata import make_ragged_tensor_metadata
 from .patching import patch, unpatch
 from .report import Status, status

@@ -5,7 +5,7 @@ settings trace to equal graphs, and an exported program loads in another process
 the format can only grow. It is a list of `[argument name, node]`, and a node is null, a boolean, a number, a string or:
 
     ["tensor", index]    ["output", index]    ["size", index]    ["dtype", "torch.float32"]
-    ["tuple", node...]   ["list", node...]    ["function", "module:name"]
+    ["tuple", node...]   ["list", node...]    ["function", "module:name"]    ["dict", [key, node]...]
     ["object", "module:class", [field name, node]...]
 
 An "output" is a tensor that upstream writes to.
@@ -14,7 +14,9 @@ An "output" is a tensor that upstream writes to.
 from __future__ import annotations
 
 import dataclasses
+import dis
 import functools
+import inspect
 import json
 import pkgutil
 from collections.abc import Iterator, Sequence
@@ -27,11 +29,15 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from safe_ragged.metadata import RaggedTensorMetadata
 
-# The arguments and fields that hold outputs, and those whose integers may follow the token count.
-_OUTPUT_FIELDS = ("c", "y", "c_mx_scale", "actual_scale", "checksum_scale")
+# The arguments and fields that hold outputs, those that lead from a wrapper to its tensor, and those whose integers
+# may follow the token count.
+_OUTPUT_FIELDS = ("c", "y", "c_mx_scale", "out_scale", "actual_scale", "checksum_scale")
+_DATA_FIELDS = ("storage", "data")
 _SIZE_FIELDS = (
     "shape",
     "shape_max",
+    "initial_shape",
+    "expected_tokens_per_expt",
     "expected_slice_size",
     "fn_args",
     "fn_arg_values_matmul",
@@ -71,7 +77,22 @@ def _named(name: str) -> Any:
 
 @torch.compiler.assume_constant_result
 def _field_names(cls: type) -> tuple[str, ...] | None:
-    return tuple(field.name for field in dataclasses.fields(cls)) if dataclasses.is_dataclass(cls) else None
+    """The attributes of a dataclass or of one of upstream's layouts, and None for any other class.
+
+    Up to 3.6, constructors set attributes that are no fields. Dynamo in PyTorch 2.11 has no `vars`, so these are
+    read from the constructors' code.
+    """
+    if dataclasses.is_dataclass(cls):
+        names = [field.name for field in dataclasses.fields(cls)]
+    elif hasattr(cls, "swizzle_block_shape"):
+        names = []
+    else:
+        return None
+    for base in cls.__mro__:
+        for method in map(vars(base).get, ("__init__", "__post_init__")):
+            if inspect.isfunction(method):
+                names += [step.argval for step in dis.get_instructions(method) if step.opname == "STORE_ATTR"]
+    return tuple(dict.fromkeys(names))
 
 
 @torch.compiler.assume_constant_result
@@ -112,7 +133,8 @@ class Description:
     def _field(self, name: str, value: Any, path: str, in_output: bool) -> tuple[str, Any]:
         if name == "fn" and value is not None:
             return name, ("function", _function_name(value))
-        return name, self._node(value, path, in_output or name in _OUTPUT_FIELDS, name in _SIZE_FIELDS)
+        is_output = name in _OUTPUT_FIELDS or (in_output and name in _DATA_FIELDS)
+        return name, self._node(value, path, is_output, name in _SIZE_FIELDS)
 
     def _tensor(self, tensor: Tensor, path: str, is_output: bool) -> tuple[str, int]:
         for index in self.outputs:
@@ -140,6 +162,8 @@ class Description:
         if isinstance(value, (tuple, list)):
             items = [self._node(item, f"{path}[{i}]", is_output, is_size) for i, item in enumerate(value)]
             return "list" if isinstance(value, list) else "tuple", *items
+        if isinstance(value, dict):
+            return "dict", *[(key, self._node(value[key], f"{path}[{key}]", False, False)) for key in value]
         cls = type(value)
         names = _field_names(cls)
         if names is None:
@@ -181,6 +205,8 @@ def _value(node: Any, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Any:
         instance = object.__new__(_named(node[1]))
         vars(instance).update(rebuild(node[2:], tensors, sizes))
         return instance
+    if kind == "dict":
+        return rebuild(node[1:], tensors, sizes)
     if kind in ("function", "dtype"):
         return _named(node[1])
     items = [_value(item, tensors, sizes) for item in node[1:]]

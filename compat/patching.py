@@ -4,28 +4,39 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import ModuleType
+from typing import Any, cast
 
 from safe_ragged.metadata import remap_ragged_tensor_metadata
 
 from . import upstream
+from .generations.release import Release
+from .installation import MAKE, PACKAGE
 from .metadata import make_ragged_tensor_metadata
 from .routing import topk
 from .wrappers import matmul, reduce, swiglu
 
-_replaced: list[tuple[Any, str, Any]] = []
-"""The owner, name and former value of each attribute that is rebound."""
+Function = Callable[..., Any]
+
+_PUBLIC: dict[str, Function] = {
+    function.__name__: function
+    for function in (make_ragged_tensor_metadata, remap_ragged_tensor_metadata, topk, matmul, reduce, swiglu)
+}
+
+_patched: list[Release] = []
+_replaced: list[tuple[Any, str, Any, Any]] = []
+"""The owner, name, former value and new value of each attribute that is rebound."""
 _constructors: dict[type, Callable[..., None]] = {}
 
 
-@functools.cache
-def _traceable_constructor(cls: Any) -> Callable[..., None]:
-    """Dynamo cannot build a dataclass whose default is an object, unless it reaches `__init__` through a global."""
-    _constructors[cls] = cls.__init__
+def _traceable_constructor(cls: type, function: Callable[..., None]) -> Callable[..., None]:
+    """Dynamo cannot use an `__init__` that has objects as defaults or in its closure, unless it is in a global."""
+    _constructors[cls] = function
 
-    @functools.wraps(cls.__init__)
+    @functools.wraps(function)
     def constructor(self: Any, *args: Any, **kwargs: Any) -> None:
         _constructors[cls](self, *args, **kwargs)
 
@@ -38,43 +49,88 @@ def _has_object_default(value: Any) -> bool:
     return any(dataclasses.is_dataclass(field.default) for field in dataclasses.fields(value))
 
 
-def _replacements() -> Iterator[tuple[Any, str, Any]]:
-    for path in ("tensor", "tensor_details.ragged_tensor"):
-        module = sys.modules.get(f"{upstream.PACKAGE}.{path}")
-        for function in (make_ragged_tensor_metadata, remap_ragged_tensor_metadata):
-            if hasattr(module, function.__name__):
-                yield module, function.__name__, function
-    for kernel in (topk, matmul, reduce, swiglu):
-        if kernel.__name__ in upstream.found.functions:
-            module = sys.modules[f"{upstream.PACKAGE}.{kernel.__name__}"]
-            yield module, kernel.__name__, kernel
-            for cls in vars(module).values():
-                if _has_object_default(cls) and cls.__module__ == module.__name__:
-                    yield cls, "__init__", _traceable_constructor(cls)
+@functools.cache  # compiled code guards on the function, and should outlive an `unpatch`
+def _replacement(release: Release, name: str) -> Function:
+    """A function with the signature of upstream's `name`: the public one of `compat`, where that has it."""
+    if release is upstream.found and name in _PUBLIC:
+        parameters = inspect.signature(_PUBLIC[name]).parameters.values()
+        if tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY) == release.signatures[name].names:
+            return _PUBLIC[name]
+
+    @functools.wraps(release.functions[name])
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return release.serve(name, args, kwargs)
+
+    return replacement
 
 
-def patch() -> None:
-    """Rebind upstream's metadata functions, `topk`, `matmul`, `reduce` and `swiglu` to those of `compat`.
+@functools.cache
+def _new_constructors(release: Release) -> dict[type, Callable[..., None]]:
+    constructors = dict(release.constructors())
+    for module in release.modules.values():
+        for cls in vars(module).values():
+            if _has_object_default(cls) and cls.__module__ == module.__name__:
+                constructors[cls] = cls.__init__
+    return {cls: _traceable_constructor(cls, function) for cls, function in constructors.items()}
 
-    A name that was bound earlier by `from triton_kernels... import` keeps upstream's function, so call this first.
-    In the `matmul_ogs` generation only the metadata functions are rebound. A second call does nothing.
+
+def _holders(functions: list[Function]) -> Iterator[tuple[ModuleType, str, Function]]:
+    """Each global of an imported module that is one of `functions`."""
+    wanted = set(map(id, functions))
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            # `vars` would make a lazy module load.
+            for name, value in list(object.__getattribute__(module, "__dict__").items()):
+                if id(value) in wanted:
+                    yield module, name, value
+
+
+def _rebind(owner: Any, name: str, value: Any) -> None:
+    if (former := getattr(owner, name)) is not value:
+        _replaced.append((owner, name, former, value))
+        setattr(owner, name, value)
+
+
+def patch(package: str | ModuleType = PACKAGE) -> None:
+    """Rebind the functions of a copy of upstream to ones that compile whole, in every module that has imported them.
+
+    Args:
+        package: The copy, or its module name. Several copies can be patched at once, and one may be patched twice.
 
     Raises:
-        ImportError: There is no upstream with ragged metadata.
+        ImportError: That package is missing, fails to import, or is no release of upstream from 3.5 on.
     """
-    upstream.require(upstream.MAKE)
-    if not _replaced:
-        for owner, name, replacement in list(_replacements()):
-            _replaced.append((owner, name, getattr(owner, name)))
-            setattr(owner, name, replacement)
+    release = cast(Release, upstream.copy_of(package))
+    release.require(next(iter(release.served), MAKE))
+    names = {function: name for name, function in release.functions.items()}
+    for module, attribute, function in _holders(list(names)):
+        if (module, attribute) != (release.modules.get(release.matmul_name), "reduce"):  # it runs inside the operator
+            _rebind(module, attribute, _replacement(release, names[function]))
+    for name in release.functions:  # in case another library has put its own function there
+        _rebind(release.modules[release.served[name].module], name, _replacement(release, name))
+    for cls, constructor in _new_constructors(release).items():
+        _rebind(cls, "__init__", constructor)
+    if release not in _patched:
+        _patched.append(release)
 
 
 def unpatch() -> None:
-    """Restore what `patch` rebound, if anything. A name that was imported in between keeps the function of `compat`."""
+    """Undo every `patch`.
+
+    A name that was imported in between is restored too, unless it is a public function of `compat`: that may have been
+    imported from here.
+    """
     while _replaced:
-        setattr(*_replaced.pop())
+        owner, name, former, value = _replaced.pop()
+        if getattr(owner, name, None) is value:
+            setattr(owner, name, former)
+    while _patched:
+        release = _patched.pop()
+        originals = {_replacement(release, name): function for name, function in release.functions.items()}
+        for module, name, value in _holders([function for function in originals if function not in _PUBLIC.values()]):
+            setattr(module, name, originals[value])
 
 
 def is_patched() -> bool:
     """Whether `patch` is in force."""
-    return bool(_replaced)
+    return bool(_patched)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from . import patching, upstream
-from .metadata import make_obstacle
+from .generations.ragged import make_obstacle
+from .installation import Generation
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Status:
     """Why that one, in words."""
     installed: str
     """What was found under upstream's name, in words."""
-    generation: upstream.Generation | None
+    generation: Generation | None
     """Upstream's generation, named after its telling module; None without upstream."""
     patched: bool
     """Whether `patch` is in force."""
@@ -42,7 +43,7 @@ def status(slice_sizes: Tensor | None = None, *, check: bool = False) -> Status:
         slice_sizes = torch.empty(1, dtype=torch.int32, device="cuda" if torch.cuda.is_available() else "cpu")
     elif not isinstance(slice_sizes, Tensor):
         raise TypeError(f"slice_sizes: expected a torch.Tensor or None, got {type(slice_sizes).__name__}")
-    obstacle = make_obstacle(slice_sizes, check)
+    obstacle = make_obstacle(upstream.found, slice_sizes, check)
     return Status(
         implementation="upstream" if obstacle is None else "safe_ragged",
         reason=obstacle or "an eager call on the GPU",

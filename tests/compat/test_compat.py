@@ -1,6 +1,7 @@
-"""Finding upstream, choosing between it and our kernels, and patching it."""
+"""Finding upstream, and choosing between it and our kernels."""
 
 import importlib
+import shutil
 import subprocess
 import sys
 
@@ -11,11 +12,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import safe_ragged
 from safe_ragged import compat
-from safe_ragged.compat import upstream as installation
+from safe_ragged.compat import installation
+from safe_ragged.compat import upstream as copies
 from tests.support import oracle
 
 SIZES, ROWS = [3, 0, 17, 5], 25
 EXPECTED = oracle.metadata(SIZES, ROWS)
+needs_metadata = pytest.mark.skipif(
+    installation.MAKE not in copies.found.functions, reason="needs upstream from 3.6 on"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -28,13 +33,15 @@ def _unpatched():
 def upstream_calls(upstream, monkeypatch):
     """Let upstream take CPU tensors, by its PyTorch reference, and list the sizes that it gets."""
     calls = []
+    if installation.MAKE not in copies.found.functions:
+        pytest.skip("needs upstream from 3.6 on")
 
     def make(slice_sizes, n_total_rows):
         calls.append(slice_sizes)
         return upstream.tensor.make_ragged_tensor_metadata_torch(slice_sizes, n_total_rows)
 
     monkeypatch.setattr(installation, "is_on_current_gpu", lambda tensor: True)
-    monkeypatch.setitem(installation.found.functions, installation.MAKE, make)
+    monkeypatch.setitem(copies.found.functions, installation.MAKE, make)
     return calls
 
 
@@ -106,19 +113,32 @@ def test_bad_arguments_do_not_reach_upstream(upstream_calls):
     assert upstream_calls == []
 
 
+@needs_metadata
 def test_cpu_tensors_stay_with_ours(upstream):
     assert oracle.as_lists(make(strided_int64())) == EXPECTED
     status = compat.status(strided_int64())
-    assert (status.implementation, status.generation, status.patched) == ("safe_ragged", "matmul", False)
+    assert (status.implementation, status.patched) == ("safe_ragged", False)
     assert str(status).endswith("is installed; compat uses safe_ragged (the tensor is not on the current GPU)")
 
 
+@needs_metadata
 @pytest.mark.gpu
 @pytest.mark.sanitize
 def test_both_implementations_agree_on_the_gpu(upstream):
     assert compat.status().implementation == "upstream"
     for function in (make, torch.compile(make, fullgraph=True)):
         assert oracle.as_lists(function(strided_int64("cuda"))) == EXPECTED
+
+
+def test_the_generation_is_named_after_its_telling_module(upstream):
+    assert compat.status().generation == next(m for m in ("routing", "matmul_ogs", "matmul") if hasattr(upstream, m))
+    assert compat.status().installed.endswith("is installed")
+
+
+@pytest.mark.skipif(copies.found.generation not in ("routing", "matmul_ogs"), reason="needs upstream before 3.7")
+def test_matmul_says_what_an_earlier_release_has_instead():
+    with pytest.raises(ImportError, match=r"needs upstream's matmul, but .*matmul_ogs.*compat\.patch"):
+        compat.matmul(None, None, None)
 
 
 def test_remap_is_ours():
@@ -128,48 +148,28 @@ def test_remap_is_ours():
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    """Put a package of the given files in upstream's place."""
+    """Make `tmp_path` the only place for upstream, and return the call that looks it up."""
 
     def loaded():
         return [name for name in sys.modules if name.split(".")[0] == installation.PACKAGE]
 
-    def install(**files):
-        package = tmp_path / installation.PACKAGE
-        for name, source in files.items():
-            package.mkdir(exist_ok=True)
-            (package / f"{name}.py").write_text(source)
-        with monkeypatch.context() as context:
-            context.setattr(sys, "path", [str(tmp_path)])
-            importlib.invalidate_caches()
-            found = installation.find()
-        monkeypatch.setattr(installation, "found", found)
-        monkeypatch.setattr(installation, "is_on_current_gpu", lambda tensor: True)
+    def install():
+        monkeypatch.setattr(sys, "path", [str(tmp_path)])
+        importlib.invalidate_caches()
+        monkeypatch.setattr(copies, "found", copies.find())
 
     for name in loaded():
         monkeypatch.delitem(sys.modules, name)
     yield install
+    compat.unpatch()
     for name in loaded():
         del sys.modules[name]
 
 
-METADATA_MODULE = "from safe_ragged import make_ragged_tensor_metadata"
-WITHOUT_METADATA = {
-    "is not installed": (None, {}),
-    "an unrelated package": (None, {"__init__": "raise SystemExit", "rope": ""}),
-    r"\(Triton 3.5\) has no ragged metadata": ("routing", {"__init__": "", "routing": "", "matmul_ogs": ""}),
-    r"fails to import \(RuntimeError: no driver\)": (
-        "matmul",
-        {"__init__": "", "matmul": "", "topk": "", "tensor": "raise RuntimeError('no driver')"},
-    ),
-}
-
-
-@pytest.mark.parametrize("found", WITHOUT_METADATA)
-def test_ours_serves_where_upstream_has_no_metadata(found, install):
-    generation, files = WITHOUT_METADATA[found]
-    install(**files)
+def check_that_ours_serves(found):
     status = compat.status(torch.tensor(SIZES))
-    assert (status.implementation, status.generation, status.reason) == ("safe_ragged", generation, status.installed)
+    assert status.implementation == "safe_ragged"
+    assert found in status.installed
     assert oracle.as_lists(make(torch.tensor(SIZES))) == EXPECTED
     assert compat.topk(torch.tensor([[0.0, 2, 1]]), 2).indx.tolist() == [[1, 2]]
     for call in (compat.patch, lambda: compat.matmul(None, None, None)):
@@ -177,57 +177,52 @@ def test_ours_serves_where_upstream_has_no_metadata(found, install):
             call()
 
 
-WITH_METADATA_ONLY = {
-    r"`matmul_ogs` \(Triton 3.6\)": {"matmul_ogs": "", "topk": "topk = 'theirs'"},
-    "fails to import.*wrong Triton": {"matmul": "raise ImportError('wrong Triton')", "topk": "topk = 'theirs'"},
-}
+def test_ours_serves_without_upstream(install):
+    install()
+    check_that_ours_serves("is not installed")
 
 
-@pytest.mark.parametrize("found", WITH_METADATA_ONLY)
-def test_only_the_metadata_is_served_without_upstreams_matmul(found, install):
-    install(__init__="", tensor=METADATA_MODULE, **WITH_METADATA_ONLY[found])
-    assert compat.status(torch.tensor(SIZES)).implementation == "upstream"
+def test_a_namesake_is_never_imported(install, tmp_path):
+    (tmp_path / installation.PACKAGE).mkdir()
+    (tmp_path / installation.PACKAGE / "__init__.py").write_text("raise SystemExit")
+    install()
+    check_that_ours_serves("an unrelated package")
+
+
+def test_ours_serves_where_upstream_fails_to_import(upstream, install, tmp_path):
+    folder = shutil.copytree(upstream.__path__[0], tmp_path / installation.PACKAGE)
+    (folder / "tensor.py").write_text("raise RuntimeError('no driver')")
+    install()
+    check_that_ours_serves("RuntimeError: no driver")
+
+
+@needs_metadata
+def test_the_metadata_is_served_where_only_that_imports(upstream, install, tmp_path):
+    folder = shutil.copytree(upstream.__path__[0], tmp_path / installation.PACKAGE)
+    (folder / "topk.py").write_text("raise ImportError('wrong Triton')")
+    install()
     compat.patch()
     assert sys.modules["triton_kernels.tensor"].make_ragged_tensor_metadata is compat.make_ragged_tensor_metadata
-    assert importlib.import_module("triton_kernels.topk").topk == "theirs"
-    assert oracle.as_lists(make(torch.tensor(SIZES))) == EXPECTED
-    with pytest.raises(ImportError, match=found):
+    with pytest.raises(ImportError, match="wrong Triton"):
         compat.reduce(torch.ones(1, 1, 1), 0)
 
 
-def bindings(upstream):
-    modules = upstream.tensor, upstream.tensor_details.ragged_tensor
-    names = "make_ragged_tensor_metadata", "remap_ragged_tensor_metadata"
-    found = [getattr(module, name) for module in modules for name in names]
-    return found + [getattr(getattr(upstream, name), name) for name in installation.KERNELS]
-
-
-def test_patch_and_unpatch_may_be_called_twice(upstream):
-    before, constructor = bindings(upstream), upstream.matmul.PrecisionConfig.__init__
-    assert all(function.__module__.startswith("triton_kernels") for function in before)
-    compat.patch()
-    compat.patch()
-    assert bindings(upstream) == [getattr(compat, function.__name__) for function in before]
-    assert compat.status().patched
-    assert installation.found.functions["matmul"] in before
-    assert upstream.matmul.reduce in before  # split-K calls it
-    compat.unpatch()
-    compat.unpatch()
-    assert (bindings(upstream), upstream.matmul.PrecisionConfig.__init__) == (before, constructor)
-    assert not compat.status().patched
-
-
-def test_patch_lets_traced_code_build_upstreams_settings(upstream):
-    def build(x):
-        flex = upstream.matmul.FlexCtx(rhs_data=upstream.numerics.InFlexData(scale=x + 1))
-        return upstream.matmul.PrecisionConfig(flex_ctx=flex).flex_ctx.rhs_data.scale, upstream.swiglu.PrecisionConfig(
-            7
-        )
-
-    expected = build(torch.ones(1))
-    compat.patch()
-    assert build(torch.ones(1)) == expected
-    assert torch.compile(build, fullgraph=True, backend="eager")(torch.ones(1)) == expected
+def test_a_copy_that_is_entered_later_under_upstreams_name_is_found(upstream, install, tmp_path):
+    """As vLLM does with the one in its wheel."""
+    shutil.copytree(upstream.__path__[0], tmp_path / "server" / installation.PACKAGE)
+    install()
+    assert compat.status().generation is None
+    try:
+        sys.modules[installation.PACKAGE] = importlib.import_module("server.triton_kernels")
+        compat.patch("server.triton_kernels")
+        assert compat.status().generation is not None
+        module = importlib.import_module("triton_kernels.topk")
+        assert module.__file__.startswith(str(tmp_path))
+        chosen = module.topk(torch.tensor([[0.0, 2, 1]]), 1)
+        assert (chosen[1] if isinstance(chosen, tuple) else chosen.indx).tolist() == [[1]]
+    finally:
+        for name in [name for name in sys.modules if name.split(".")[0] == "server"]:
+            del sys.modules[name]
 
 
 def test_importing_needs_no_triton_and_starts_no_cuda():

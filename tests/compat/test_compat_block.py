@@ -1,5 +1,6 @@
-"""A block that knows only upstream's API compiles whole after `patch()`."""
+"""Blocks that know only upstream's API compile whole after `patch()`: one of ours, and gpt-oss's own."""
 
+import importlib.util
 import subprocess
 import sys
 
@@ -10,12 +11,18 @@ from torch._dynamo.utils import counters
 from safe_ragged import compat
 from tests.support.upstream import record_compat_launches
 
-pytest.importorskip("triton_kernels.matmul")
+pytest.importorskip("triton_kernels")
 
 from tests.support.interpreter import pretend_gpu
-from tests.support.upstream_block import WEIGHT_FORMATS, UpstreamBlock
+from tests.support.upstream_block import HAS_ROUTING, WEIGHT_FORMATS, UpstreamBlock
 
 SMALL = {"n_experts": 8, "hidden": 128, "inner": 128}
+HAS_GPT_OSS = HAS_ROUTING and importlib.util.find_spec("gpt_oss") is not None
+needs_gpt_oss = pytest.mark.skipif(not HAS_GPT_OSS, reason="needs gpt-oss and upstream 3.5")
+GPT_OSS = pytest.param("gpt-oss", marks=needs_gpt_oss)
+
+if HAS_GPT_OSS:
+    from tests.support.upstream_gpt_oss import GptOssBlock, moe
 
 
 @pytest.fixture(autouse=True)
@@ -31,9 +38,13 @@ def launches(monkeypatch):
     return record_compat_launches(monkeypatch)
 
 
+def make_block(weights, device, **shape):
+    return GptOssBlock(device, **shape) if weights == "gpt-oss" else UpstreamBlock(weights, device, **shape)
+
+
 def small_block(weights):
     with pretend_gpu():
-        return UpstreamBlock(weights, "cpu", **SMALL)
+        return make_block(weights, "cpu", **SMALL)
 
 
 def tokens(n_tokens, block):
@@ -45,10 +56,13 @@ def launches_of(function, x, launches):
     return function(x).tolist(), launches.copy()
 
 
-def test_one_graph_serves_all_layers_and_token_counts(launches, kernels):
-    blocks = [small_block("mxfp4") for _ in range(2)]
+@pytest.mark.parametrize("weights", ["mxfp4", GPT_OSS])
+def test_one_graph_serves_all_layers_and_token_counts(weights, launches, kernels):
+    blocks = [small_block(weights) for _ in range(2)]
     compiled = [torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager") for block in blocks]
     with pretend_gpu():
+        for block in blocks:  # up to 3.7, an eager call swaps the scales for a view of them, on which Dynamo guards
+            block(tokens(5, block))
         compiled[0](tokens(5, blocks[0]))
         for layer, n_tokens in [(0, 2), (1, 8), (0, 33), (1, 257)]:
             x = tokens(n_tokens, blocks[layer])
@@ -64,7 +78,20 @@ def test_inductor_launches_what_eager_launches(launches):
         assert launches_of(compiled, x, launches) == launches_of(block, x, launches)
 
 
-def test_cuda_graphs_would_not_copy_the_weights(launches):
+@needs_gpt_oss
+def test_gpt_oss_compiles_as_a_bare_function_without_its_fused_activation(launches):
+    block = small_block("gpt-oss")
+    x = tokens(5, block)
+    compiled = torch.compile(moe.moe, fullgraph=True, dynamic=True, backend="aot_eager")
+    expected, actual = (
+        launches_of(lambda x, function=function: function(x, *block.arguments(), fused_act=False), x, launches)
+        for function in (moe.moe, compiled)
+    )
+    assert actual == expected
+
+
+@pytest.mark.parametrize("weights", ["mxfp4", GPT_OSS])
+def test_cuda_graphs_would_not_copy_the_weights(weights, launches):
     copied = []
 
     def backend(graph, inputs):
@@ -73,7 +100,7 @@ def test_cuda_graphs_would_not_copy_the_weights(launches):
                 copied.append(value.dtype)
         return graph
 
-    block = small_block("mxfp4")
+    block = small_block(weights)
     torch.compile(block, fullgraph=True, dynamic=True, backend=backend)(tokens(5, block))
     assert copied == [torch.bfloat16]  # the tokens
 
@@ -107,7 +134,7 @@ def assert_same_output(actual, expected):
 
 
 def unpatched_outputs(weights, token_counts):
-    block = UpstreamBlock(weights, "cuda")
+    block = make_block(weights, "cuda")
     inputs = [tokens(n_tokens, block) for n_tokens in token_counts]
     pairs = [(x, block(x)) for x in inputs]
     compat.patch()
@@ -115,7 +142,7 @@ def unpatched_outputs(weights, token_counts):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("weights", WEIGHT_FORMATS)
+@pytest.mark.parametrize("weights", [*WEIGHT_FORMATS, GPT_OSS])
 def test_compiled_block_equals_unpatched_eager(weights):
     block, pairs = unpatched_outputs(weights, (48, 64, 2048))
     compiled = torch.compile(block, fullgraph=True, dynamic=True)
@@ -127,7 +154,7 @@ def test_compiled_block_equals_unpatched_eager(weights):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("weights", WEIGHT_FORMATS)
+@pytest.mark.parametrize("weights", [*WEIGHT_FORMATS, GPT_OSS])
 def test_block_replays_as_a_cuda_graph(weights):
     block, pairs = unpatched_outputs(weights, [64] * 4 + [48] * 4)
     compiled = torch.compile(block, fullgraph=True, dynamic=True, mode="reduce-overhead")
@@ -138,13 +165,13 @@ def test_block_replays_as_a_cuda_graph(weights):
 
     # A replay runs no Python, so it never reaches upstream's host code.
     with pytest.MonkeyPatch.context() as context:
-        context.setattr(compat.opaque, "_prepare", None)
+        context.setattr(compat.registration, "_prepare", None)
         assert_same_output(compiled(pairs[0][0]), pairs[0][1])
 
 
 @pytest.mark.gpu
 @pytest.mark.sanitize
-@pytest.mark.parametrize("weights", WEIGHT_FORMATS)
+@pytest.mark.parametrize("weights", [*WEIGHT_FORMATS, GPT_OSS])
 def test_compiled_block_at_an_odd_token_count(weights):
     block, [(x, expected)] = unpatched_outputs(weights, [33])
     assert_same_output(torch.compile(block, fullgraph=True, dynamic=True)(x), expected)

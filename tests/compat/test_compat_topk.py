@@ -7,8 +7,11 @@ import pytest
 import torch
 
 from safe_ragged import compat
-from safe_ragged.compat import upstream as installation
+from safe_ragged.compat import installation
+from safe_ragged.compat.upstream import found
 from tests.support import oracle
+
+needs_best_first = pytest.mark.skipif(found.generation != "matmul", reason="needs upstream from 3.7 on")
 
 
 def order_of(result):
@@ -69,6 +72,7 @@ def test_upstream_and_compiled_meet_the_same_definition(option, upstream):
         check_against_definition(function, torch.randn(33, 40, device="cuda"), 4, **OPTIONS[option]("cuda"))
 
 
+@needs_best_first
 @pytest.mark.gpu
 def test_ties_in_bfloat16_and_the_bit_matrix_are_upstreams(upstream):
     logits = torch.randint(1, 9, (70, 40), device="cuda").bfloat16()
@@ -115,7 +119,8 @@ def test_float8_logits():
 
 def test_upstreams_wrapper_gives_the_row_count(upstream):
     logits = torch.randn(6, 8)
-    wrapped = upstream.tensor.wrap_torch_tensor(logits, shape=[torch.tensor(4), 8], shape_max=[6, 8])
+    wrapped = upstream.tensor.wrap_torch_tensor(logits)
+    wrapped.shape = [torch.tensor(4), 8]
     result = torch.compile(compat.topk, fullgraph=True, backend="aot_eager")(wrapped, 2)
     assert order_of(result) == order_of(compat.topk(logits, 2, n_rows=4))
     with pytest.raises(ValueError, match="n_rows: expected None"):
@@ -125,12 +130,19 @@ def test_upstreams_wrapper_gives_the_row_count(upstream):
 def test_bit_matrix(upstream):
     result = compat.topk(torch.randn(5, 40), 33, n_rows=4)
     words = result.mask.data.tolist()
-    assert (result.mask.shape, result.mask.dtype.bitwidth) == ([5, 40], 1)
+    assert (result.mask.shape, result.mask.dtype.bitwidth) == ([5, 64 if found.generation == "routing" else 40], 1)
+    assert result.mask.data.stride() == (1, 32)
     assert [low + (high << 32) for low, high in words] == [
         sum(1 << i for i in r if i >= 0) for r in result.indx.tolist()
     ]
 
 
+def test_an_expert_given_twice_has_one_bit(upstream):
+    result = compat.topk(torch.randn(1, 8), 3, y_indx=torch.tensor([[2, 0, 2]]))
+    assert result.mask.data.tolist() == [[0b101]]
+
+
+@needs_best_first
 @pytest.mark.parametrize(
     ("arguments", "by_upstream"),
     [
@@ -153,7 +165,7 @@ def test_eager_calls_go_to_upstream_where_it_can_serve(arguments, by_upstream, u
         return theirs
 
     monkeypatch.setattr(installation, "is_on_current_gpu", lambda tensor: True)
-    monkeypatch.setitem(installation.found.functions, "topk", their_topk)
+    monkeypatch.setitem(found.functions, "topk", their_topk)
     result = compat.topk(**arguments)
     assert calls == ([{"apply_softmax": True, "y_indx": None, "n_rows": None} | arguments] if by_upstream else [])
     if by_upstream:
@@ -186,6 +198,7 @@ def test_bad_arguments(options, message):
         compat.topk(**{"x": torch.randn(3, 8), "k": 2} | options)
 
 
+@needs_best_first
 def test_all_gather_is_refused_under_compile():
     with pytest.raises(NotImplementedError, match=r"all_gather: .* being traced"):
         torch.compile(compat.topk, backend="eager")(torch.randn(3, 8), 2, all_gather=True)

@@ -1,8 +1,9 @@
-"""Load the packaged upstream, with the shims that it needs on a Triton before 3.8, and run it without a GPU."""
+"""Load whichever upstream is installed, with shims for an older Triton than its own, and run it without a GPU."""
 
 import contextlib
 import functools
 import importlib.util
+import inspect
 import types
 from unittest import mock
 
@@ -10,15 +11,16 @@ import torch
 
 # The parameters through which upstream's matmul, reduce and swiglu kernels write.
 _WRITTEN = {
-    "_matmul": ("YPtr", "YActualScale"),
-    "_p_matmul": ("YPtr", "YActualScale"),
-    "_reduce_forward": ("Y", "YMx", "YFlexActual"),
+    **dict.fromkeys(("_matmul", "_p_matmul", "_matmul_ogs", "_p_matmul_ogs"), ("YPtr", "YActualScale")),
+    **dict.fromkeys(("_reduce", "_reduce_forward"), ("Y", "YMx", "YFlexActual")),
+    "_reduce_grouped": ("Out", "OutMxScale", "OutActualScale"),
     "_swiglu": ("Out", "OutActualScale"),
 }
+OPAQUE = ("matmul", "matmul_ogs", "reduce", "swiglu")
 
 
 def old_triton():
-    """Whether this is Triton 3.6, on which upstream's `reduce`, and with it split-K, compiles only with a shim."""
+    """Whether this is Triton 3.6, on which `reduce` after 3.7, and with it split-K, compiles only with a shim."""
     import triton
 
     return triton.__version__.startswith("3.6")
@@ -37,13 +39,12 @@ def load_upstream():
     if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8):
         triton.JITFunction.def_file_line_number = triton.JITFunction.def_file_col_number = 1
 
-    import triton_kernels.matmul
-    import triton_kernels.reduce
-    import triton_kernels.swiglu
-    import triton_kernels.tensor
-    import triton_kernels.topk
+    import triton_kernels
 
-    if old_triton():
+    for name in (*OPAQUE, "routing", "tensor", "topk"):
+        if importlib.util.find_spec(f"triton_kernels.{name}"):
+            importlib.import_module(f"triton_kernels.{name}")
+    if old_triton() and "tl.cdiv(BLOCK_" in inspect.getsource(getattr(triton_kernels, "reduce", triton_kernels.topk)):
         triton_kernels.matmul.update_opt_flags_constraints({"split_k": 1})
         _fold_reduce_constants(triton_kernels.reduce.forward_specializations)
     return triton_kernels
@@ -75,6 +76,8 @@ def snapshot(value):
         return value.dtype, tuple(value.shape), strides, flat.view(torch.uint8).cpu().numpy().tobytes()
     if isinstance(value, (tuple, list)):
         return [snapshot(item) for item in value]
+    if hasattr(value, "storage"):  # up to 3.6, upstream gives its kernels the wrapper
+        return snapshot(value.storage.data)
     if hasattr(value, "block_shape"):
         return snapshot([value.base.dtype, value.shape, value.strides, value.block_shape])
     return value
@@ -95,6 +98,7 @@ def recorded_launches(launches):
         launches.append({"kernel": kernel.src, "grid": grid} | {n: snapshot(v) for n, v in arguments.items()})
         for name in _WRITTEN[kernel.__name__]:
             if (output := arguments[name]) is not None:
+                output = output if isinstance(output, torch.Tensor) else output.storage.data
                 output.copy_(output.float() + torch.arange(output.numel()).view(output.shape) * 5 % 13 + 1)
 
     properties = types.SimpleNamespace(multi_processor_count=132, shared_memory_per_block_optin=227 * 1024)
@@ -108,11 +112,11 @@ def recorded_launches(launches):
         yield
 
 
-def record_compat_launches(monkeypatch):
+def record_compat_launches(monkeypatch, package="triton_kernels"):
     """Put the calls from `compat` to upstream's matmul, reduce and swiglu under `recorded_launches`."""
-    from safe_ragged.compat.upstream import found
+    from safe_ragged.compat.upstream import copy_of
 
-    launches = []
-    for name in ("matmul", "reduce", "swiglu"):
-        monkeypatch.setitem(found.functions, name, recorded_launches(launches)(found.functions[name]))
+    launches, functions = [], copy_of(package).functions
+    for name in functions.keys() & OPAQUE:
+        monkeypatch.setitem(functions, name, recorded_launches(launches)(functions[name]))
     return launches
