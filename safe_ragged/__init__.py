@@ -15,6 +15,7 @@ from .metadata import (
 )
 from .moe import moe_experts
 from .routing import Routing, route, topk_route
+from .weights import QuantizedWeights, quantize
 
 __version__ = "0.1.0"
 
@@ -22,11 +23,13 @@ __all__ = [
     "ClampedSwiGLU",
     "MoE",
     "PaddedLayout",
+    "QuantizedWeights",
     "RaggedTensorMetadata",
     "Region",
     "Routing",
     "make_ragged_tensor_metadata",
     "moe_experts",
+    "quantize",
     "ragged_matmul",
     "ragged_metadata_fields",
     "remap_ragged_tensor_metadata",

@@ -29,7 +29,7 @@ def check_tensor(name: str, value: Any, dims: Sequence[str], dtypes: Sequence[to
         raise ValueError(f"{name}: expected shape [{', '.join(dims)}], got {list(value.shape)}")
 
 
-def check_size(name: str, value: Tensor, dim: int, expected: int, reason: str) -> None:
+def check_size(name: str, value: Any, dim: int, expected: int, reason: str) -> None:
     """Require `value.shape[dim] == expected`; `reason` says where that number comes from."""
     equal = value.shape[dim] == expected
     if equal is True:

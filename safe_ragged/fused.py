@@ -16,7 +16,7 @@ from .dispatch import can_skip_operator, needs_grad
 from .formats import Gate
 from .operators import define, fake_gradients, place_gradients
 from .torch_private import is_exporting
-from .weights import Projection
+from .weights import Projection, flatten_packing, rebuild
 
 _N_DIFFERENTIABLE = 6
 
@@ -34,15 +34,24 @@ def _experts(
     alpha: float,
     limit: float,
     save: bool,
+    up_scales: Tensor | None = None,
+    up_zero_points: Tensor | None = None,
+    up_scheme: str = "dense",
+    down_scales: Tensor | None = None,
+    down_zero_points: Tensor | None = None,
+    down_scheme: str = "dense",
 ) -> tuple[Tensor, Tensor]:
     """Return the output, and the pre-activation, which has no rows unless `save` asks for it."""
-    up, down, gate = Projection(w_up, b_up), Projection(w_down, b_down), Gate(activation, alpha, limit)
+    up = rebuild(w_up, b_up, up_scales, up_zero_points, up_scheme)
+    down = rebuild(w_down, b_down, down_scales, down_zero_points, down_scheme)
+    gate = Gate(activation, alpha, limit)
     return backend_for(x).experts(x, expert_ids, weights, up, down, expert_map, gate, save)
 
 
 def _experts_fake(x: Tensor, weights: Tensor, w_up: Tensor, w_down: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    n_rows = weights.shape[0] * weights.shape[1] if others[-1] else 0
-    return x.new_empty((x.shape[0], w_down.shape[2])), x.new_empty((n_rows, w_up.shape[2]))
+    save, *packing = others[7:]
+    n_rows = weights.shape[0] * weights.shape[1] if save else 0
+    return x.new_empty(x.shape), x.new_empty((n_rows, rebuild(w_up, None, *packing[:3]).shape[2]))
 
 
 def _experts_backward(
@@ -60,8 +69,16 @@ def _experts_backward(
     alpha: float,
     limit: float,
     needs: list[bool],
+    up_scales: Tensor | None = None,
+    up_zero_points: Tensor | None = None,
+    up_scheme: str = "dense",
+    down_scales: Tensor | None = None,
+    down_zero_points: Tensor | None = None,
+    down_scheme: str = "dense",
 ) -> list[Tensor]:
-    up, down, gate = Projection(w_up, b_up), Projection(w_down, b_down), Gate(activation, alpha, limit)
+    up = rebuild(w_up, b_up, up_scales, up_zero_points, up_scheme)
+    down = rebuild(w_down, b_down, down_scales, down_zero_points, down_scheme)
+    gate = Gate(activation, alpha, limit)
     if grad.stride(1) != 1:  # as after `sum`; a matmul would load it element by element
         grad = grad.contiguous()
     layer = x, expert_ids, weights, up, down, expert_map
@@ -70,13 +87,13 @@ def _experts_backward(
 
 
 def _experts_backward_fake(grad: Tensor, *arguments: Any) -> list[Tensor]:
-    return fake_gradients(arguments[:_N_DIFFERENTIABLE], arguments[-1])
+    return fake_gradients(arguments[:_N_DIFFERENTIABLE], arguments[12])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, activation, alpha, limit, _ = inputs
-    ctx.gate, ctx.n_inputs = (activation, alpha, limit), len(inputs)
-    ctx.save_for_backward(*tensors, output[1])
+    ctx.gate, ctx.schemes, ctx.n_inputs = inputs[8:11], (inputs[14], inputs[17]), len(inputs)
+    packing = () if ctx.schemes == ("dense", "dense") else (*inputs[12:14], *inputs[15:17])
+    ctx.save_for_backward(*inputs[:8], output[1], *packing)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
@@ -85,7 +102,9 @@ def _gradients(ctx: Any, grad: Tensor | None, unused: Tensor | None) -> tuple[Te
     if grad is None:
         return (None,) * ctx.n_inputs
     needs = list(ctx.needs_input_grad[:_N_DIFFERENTIABLE])
-    gradients = torch.ops.safe_ragged.experts_backward(grad, *ctx.saved_tensors, *ctx.gate, needs)
+    saved = ctx.saved_tensors
+    packing = saved[9:] and (*saved[9:11], ctx.schemes[0], *saved[11:], ctx.schemes[1])
+    gradients = torch.ops.safe_ragged.experts_backward(grad, *saved[:9], *ctx.gate, needs, *packing)
     return place_gradients(gradients, needs, ctx.n_inputs)
 
 
@@ -106,5 +125,11 @@ def fused_experts(
     tensors = x, weights, up.values, down.values, up.bias, down.bias, expert_ids, expert_map
     # A program is mostly exported for inference, though its parameters ask for gradients.
     save = needs_grad(*tensors) and not is_exporting()
-    run = _experts if can_skip_operator(*tensors) else torch.ops.safe_ragged.experts
-    return run(*tensors, gate.kind, gate.alpha, gate.limit, save)[0]
+    packing: tuple[Any, ...] = ()
+    if up.scales is None and down.scales is None:
+        is_direct = can_skip_operator(*tensors)
+    else:
+        is_direct = can_skip_operator(*tensors, up.scales, up.zero_points, down.scales, down.zero_points)
+        packing = *flatten_packing(up), *flatten_packing(down)
+    run = _experts if is_direct else torch.ops.safe_ragged.experts
+    return run(*tensors, gate.kind, gate.alpha, gate.limit, save, *packing)[0]

@@ -13,7 +13,7 @@ from .dispatch import autocast, can_skip_operator, require
 from .metadata import RaggedTensorMetadata, check_metadata
 from .operators import define, fake_gradients, place_gradients
 from .routing import MAX_SLOTS
-from .weights import Projection, check_projection
+from .weights import Projection, QuantizedWeights, check_projection, flatten_packing, rebuild
 
 
 def _as_int32(gather_indx: Tensor | None) -> Tensor | None:
@@ -31,6 +31,9 @@ def _ragged_matmul(
     block_schedule: Tensor,
     gather_indx: Tensor | None,
     row_indx: Tensor | None,
+    scales: Tensor | None = None,
+    zero_points: Tensor | None = None,
+    scheme: str = "dense",
 ) -> Tensor:
     """`row_indx` is the inverse of `gather_indx`, where the caller has it. It saves the backward pass a sort.
 
@@ -40,12 +43,14 @@ def _ragged_matmul(
         message = "w: expected a matrix for every slice that has rows, got fewer"
         require((slice_sizes[w.shape[0] :] <= 0).all(), message, may_wait=False)
     slices = slice_sizes[: w.shape[0]].contiguous(), slice_offs.contiguous()
-    return backend_for(x).ragged_matmul(x, Projection(w, bias), *slices, _as_int32(gather_indx))
+    projection = rebuild(w, bias, scales, zero_points, scheme)
+    return backend_for(x).ragged_matmul(x, projection, *slices, _as_int32(gather_indx))
 
 
 def _ragged_matmul_fake(x: Tensor, w: Tensor, *others: Any) -> Tensor:
     gather_indx = others[4]
-    return x.new_empty(((x if gather_indx is None else gather_indx).shape[0], w.shape[2]))
+    n_out = rebuild(w, None, *others[6:]).shape[2]
+    return x.new_empty(((x if gather_indx is None else gather_indx).shape[0], n_out))
 
 
 def _ragged_matmul_backward(
@@ -59,12 +64,14 @@ def _ragged_matmul_backward(
     gather_indx: Tensor | None,
     row_indx: Tensor | None,
     needs: list[bool],
+    scales: Tensor | None = None,
+    zero_points: Tensor | None = None,
+    scheme: str = "dense",
 ) -> list[Tensor]:
     backend, gather_indx = backend_for(x), _as_int32(gather_indx)
     slices = slice_sizes[: w.shape[0]].contiguous(), slice_offs.contiguous()
-    d_x, *others = backend.ragged_matmul_backward(
-        grad.contiguous(), x, Projection(w, bias), *slices, gather_indx, tuple(needs)
-    )
+    projection = rebuild(w, bias, scales, zero_points, scheme)
+    d_x, *others = backend.ragged_matmul_backward(grad.contiguous(), x, projection, *slices, gather_indx, tuple(needs))
     if d_x is not None and row_indx is not None:
         d_x = backend.combine(d_x, row_indx, None)
     elif d_x is not None and gather_indx is not None:
@@ -73,16 +80,19 @@ def _ragged_matmul_backward(
 
 
 def _ragged_matmul_backward_fake(grad: Tensor, *arguments: Any) -> list[Tensor]:
-    return fake_gradients(arguments[:3], arguments[-1])
+    return fake_gradients(arguments[:3], arguments[8])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
+    *tensors, ctx.scheme = inputs
+    ctx.save_for_backward(*tensors)
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     inputs, needs = ctx.saved_tensors, list(ctx.needs_input_grad[:3])
-    return place_gradients(torch.ops.safe_ragged.ragged_matmul_backward(grad, *inputs, needs), needs, len(inputs))
+    packing = () if ctx.scheme == "dense" else (*inputs[8:], ctx.scheme)
+    gradients = torch.ops.safe_ragged.ragged_matmul_backward(grad, *inputs[:8], needs, *packing)
+    return place_gradients(gradients, needs, len(inputs) + 1)
 
 
 define("ragged_matmul", _ragged_matmul, _ragged_matmul_fake, _gradients, _save)
@@ -105,22 +115,25 @@ def project(
     """`ragged_matmul` for checked arguments."""
     slices = metadata.slice_sizes, metadata.slice_offs, metadata.block_schedule_data
     tensors = (x, projection.values, projection.bias, *slices, gather_indx, row_indx)
-    return (_ragged_matmul if can_skip_operator(*tensors) else torch.ops.safe_ragged.ragged_matmul)(*tensors)
+    packing: tuple[Any, ...] = () if projection.scales is None else flatten_packing(projection)
+    run = _ragged_matmul if can_skip_operator(*tensors, *packing[:2]) else torch.ops.safe_ragged.ragged_matmul
+    return run(*tensors, *packing)
 
 
 def ragged_matmul(
     x: Tensor,
-    w: Tensor,
+    w: Tensor | QuantizedWeights,
     metadata: RaggedTensorMetadata,
     *,
     bias: Tensor | None = None,
     gather_indx: Tensor | None = None,
 ) -> Tensor:
-    """Multiply slice `i` of the rows by `w[i]`. Differentiable in `x`, `w` and `bias`.
+    """Multiply slice `i` of the rows by `w[i]`. Differentiable in `x`, `bias`, and `w` unless it is quantised.
 
     Args:
         x: `[rows, in]`; with `gather_indx`, `[tokens, in]`.
-        w: `[slices, in, out]`, in any strides. With remapped metadata it may end at the largest id that is in use.
+        w: `[slices, in, out]`, in any strides, or quantised. With remapped metadata it may end at the largest id that
+            is in use.
         metadata: The slices. One is cut at the last row, and where another starts.
         bias: `[slices, out]`, added to each row of its slice.
         gather_indx: `[rows]`: row `r` is `x[gather_indx[r]]`, or zeros for an index outside `x`.

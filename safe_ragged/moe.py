@@ -16,7 +16,7 @@ from .fused import fused_experts
 from .matmul import check_activations, project
 from .reference.gates import apply_gate
 from .routing import Routing, check_route_arguments, route
-from .weights import check_projection
+from .weights import QuantizedWeights, check_projection
 
 
 def _check_rows(name: str, result: Tensor, x: Tensor, n_rows: int, width: int) -> Tensor:
@@ -42,8 +42,8 @@ def run_experts(
     x: Tensor,
     expert_ids: Tensor,
     weights: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
+    w_up: Tensor | QuantizedWeights,
+    w_down: Tensor | QuantizedWeights,
     b_up: Tensor | None,
     b_down: Tensor | None,
     activation: Activation,
@@ -91,8 +91,8 @@ def moe_experts(
     x: Tensor,
     expert_ids: Tensor,
     weights: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
+    w_up: Tensor | QuantizedWeights,
+    w_down: Tensor | QuantizedWeights,
     *,
     b_up: Tensor | None = None,
     b_down: Tensor | None = None,
@@ -101,14 +101,14 @@ def moe_experts(
 ) -> Tensor:
     """Send each token through its experts, and sum their outputs by `weights`.
 
-    Differentiable in `x`, `weights`, both matrices and both biases.
+    Differentiable in `x`, `weights`, both biases, and each matrix that is not quantised.
 
     Args:
         x: `[tokens, hidden]`, in bfloat16, float16 or float32.
         expert_ids: `[tokens, k]`, as `route` takes them. A dropped slot adds nothing, whatever its weight.
         weights: `[tokens, k]`, in any of the three dtypes.
-        w_up: `[experts, hidden, 2 * inner]`, in any strides. With a callable, as wide as that takes.
-        w_down: `[experts, inner, hidden]`, in any strides.
+        w_up: `[experts, hidden, 2 * inner]`, in any strides, or quantised. With a callable, as wide as that takes.
+        w_down: `[experts, inner, hidden]`, in any strides, or quantised.
         b_up: `[experts, 2 * inner]`.
         b_down: `[experts, hidden]`.
         activation: "swiglu", "geglu" or "geglu_tanh", with the gate in the first half, or a `ClampedSwiGLU`: these are

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..weights import Projection
+from ..weights import Projection, round_rows
 from .rows import take, wide
 
 
@@ -21,16 +21,32 @@ def spans(sizes: Tensor, offs: Tensor, n_rows: int) -> list[tuple[int, slice]]:
     return [(i, slice(start, min(start + size, end))) for (start, i, size), end in zip(found, ends, strict=False)]
 
 
+def _matrix(projection: Projection, expert: int, dtype: torch.dtype) -> Tensor:
+    """`[in, out]`: one expert's matrix, which is unpacked for each use."""
+    if projection.scales is None:
+        return projection.values[expert]
+    zero_points = None if projection.zero_points is None else projection.zero_points[expert]
+    return projection.format.unpack(projection.values[expert], projection.scales[expert], zero_points).to(dtype).T
+
+
 def product(rows: Tensor, projection: Projection, expert: int, out: Tensor | None = None) -> Tensor:
     """`[rows, out]`: the rows through one expert."""
+    if projection.format.input_block:
+        rounded = round_rows(rows, projection.format)
+        # With `out`, autocast leaves the product in float32.
+        total = rounded.new_empty((rows.shape[0], projection.shape[2]))
+        torch.mm(rounded, _matrix(projection, expert, torch.float32), out=total)
+        if projection.bias is not None:
+            total += projection.bias[expert]
+        return total.to(rows.dtype) if out is None else out.copy_(total)
     if projection.bias is None:
-        return torch.mm(rows, projection.values[expert], out=out)
-    return torch.addmm(projection.bias[expert], rows, projection.values[expert], out=out)
+        return torch.mm(rows, _matrix(projection, expert, rows.dtype), out=out)
+    return torch.addmm(projection.bias[expert], rows, _matrix(projection, expert, rows.dtype), out=out)
 
 
 def input_gradient(grad: Tensor, projection: Projection, expert: int, out: Tensor | None = None) -> Tensor:
-    """The gradient of the rows of `product`, in the dtype of `grad`."""
-    return torch.mm(grad, projection.values[expert].T.to(grad.dtype), out=out)
+    """The gradient of the rows of `product`, in the dtype of `grad`. It goes straight through their rounding."""
+    return torch.mm(grad, _matrix(projection, expert, grad.dtype).T.to(grad.dtype), out=out)
 
 
 class ParameterGradients:

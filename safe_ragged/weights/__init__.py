@@ -1,5 +1,18 @@
 """The experts' matrices, as they travel from a public function to a back end."""
 
-from .projection import Format, Projection, check_projection
+from .formats import DENSE, FORMATS, Format, round_rows
+from .projection import Projection, check_projection, flatten_packing, rebuild
+from .quantized import QuantizedWeights, quantize
 
-__all__ = ["Format", "Projection", "check_projection"]
+__all__ = [
+    "DENSE",
+    "FORMATS",
+    "Format",
+    "Projection",
+    "QuantizedWeights",
+    "check_projection",
+    "flatten_packing",
+    "quantize",
+    "rebuild",
+    "round_rows",
+]

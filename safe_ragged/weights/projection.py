@@ -2,45 +2,82 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..checks import check_devices, check_size, check_tensor
-
-
-@dataclass(frozen=True, eq=False)
-class Format:
-    """How a projection's matrices are stored. There is one instance for each format."""
-
-    name: str = "dense"
-
-
-DENSE = Format()
+from ..formats import PLAIN_TYPES
+from .formats import DENSE, Format, format_for
+from .quantized import QuantizedWeights
 
 
 class Projection(NamedTuple):
     """Maps the rows of expert `e` to `rows @ matrix + bias[e]`. Only an operator takes it apart."""
 
     values: Tensor
-    """`[experts, in, out]`, in any strides."""
+    """In any strides: `[experts, in, out]` if dense, and else `[experts, out, in / format.per_value]`."""
     bias: Tensor | None = None
     """`[experts, out]`."""
     format: Format = DENSE
+    scales: Tensor | None = None
+    """`[experts, blocks of out, blocks of in]`, for every format but the dense one."""
+    zero_points: Tensor | None = None
+    """`[experts, ceil(out / 8), groups]`."""
 
     @property
     def shape(self) -> tuple[int, ...]:
         """`(experts, in, out)`."""
-        return self.values.shape
+        return self.values.shape if self.scales is None else self.format.shape(self.values)
 
 
-def check_projection(w_name: str, w: Tensor, bias_name: str, bias: Tensor | None, x: Tensor) -> Projection:
-    """Require matrices, `[slices, in, out]`, and their bias, with the dtype and device of `x`."""
-    check_tensor(w_name, w, ("slices", "in", "out"), (x.dtype,))
+def _frozen(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def check_projection(
+    w_name: str, w: Tensor | QuantizedWeights, bias_name: str, bias: Tensor | None, x: Tensor
+) -> Projection:
+    """Require matrices, `[slices, in, out]`, and their bias, with the device of `x` and, unless packed, its dtype."""
+    if isinstance(w, QuantizedWeights):
+        projection = Projection(_frozen(w.values), bias, format_for(w.scheme), _frozen(w.scales), w.zero_points)
+    else:
+        check_tensor(w_name, w, ("slices", "in", "out"), (x.dtype,))
+        projection = Projection(w, bias)
     if bias is not None:
         check_tensor(bias_name, bias, ("slices", "out"), (x.dtype,))
         check_size(bias_name, bias, 0, w.shape[0], f"as in {w_name}")
         check_size(bias_name, bias, 1, w.shape[2], f"the output width of {w_name}")
-    check_devices("x", x, **{w_name: w, bias_name: bias})
-    return Projection(w, bias)
+    check_devices("x", x, **{w_name: projection.values, bias_name: bias})
+    return projection
+
+
+def flatten_packing(projection: Projection) -> tuple[Tensor | None, Tensor | None, str]:
+    """What an operator takes after its other arguments, if any of its projections is packed."""
+    return projection.scales, projection.zero_points, projection.format.scheme
+
+
+_checked_layouts: set[tuple[Any, ...]] = set()
+
+
+def _layout(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
+
+
+def rebuild(
+    values: Tensor,
+    bias: Tensor | None,
+    scales: Tensor | None = None,
+    zero_points: Tensor | None = None,
+    scheme: str = "dense",
+) -> Projection:
+    """The projection in an operator's arguments. Its tensors may have been swapped since their constructor saw them."""
+    if scheme == "dense":
+        return Projection(values, bias)
+    format: Any = format_for(scheme)
+    if type(values) not in PLAIN_TYPES:  # fake tensors may have symbolic sizes, which no set can hold
+        format.check("values", values, scales, zero_points)
+    elif (layout := (format, _layout(values), _layout(scales), _layout(zero_points))) not in _checked_layouts:
+        format.check("values", values, scales, zero_points)
+        _checked_layouts.add(layout)
+    return Projection(values, bias, format, scales, zero_points)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ... import torch_private
 from ...formats import CACHED_PLANS, PLAIN_TYPES
-from ...weights import Format
+from ...weights import FORMATS, Format
 from . import triton_private
 from .device import enter_context
 from .launching import map_tuple
@@ -24,7 +24,7 @@ from .stand_ins import Memory, Recording, StandIn
 
 _Launcher = TypeVar("_Launcher", bound=Callable[..., Any])
 
-_CONSTANTS = frozenset((type(None), bool, float, str, Format))
+_CONSTANTS = frozenset((type(None), bool, float, str, Format, *FORMATS.values()))
 _REFUSED: Any = object()
 
 _plans: dict[tuple[Any, ...], list[Plan]] = {}

@@ -1,0 +1,219 @@
+"""Quantised matrices in a checkpoint's own layout."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.utils import _pytree as pytree
+
+from ..checks import FLOATS, check_count, check_size, check_tensor
+from ..formats import MAX_ROWS
+from .formats import FORMATS, format_for, write_scheme
+
+FormatName = Literal["mxfp4", "fp8", "int4"]
+InputRounding = bool | Literal["e8m0"]
+
+_MXFP4_INPUT_BLOCK = 128
+
+
+def _size(name: str, value: Any) -> int:
+    """A size that a scheme spells out, and so a constant of the graph."""
+    return int(guard_scalar(check_count(name, value, 1, MAX_ROWS)))
+
+
+def _scheme(name: str, block: Any, quantize_input: InputRounding) -> str:
+    if not isinstance(block, (tuple, list)) or len(block) != 2:
+        raise TypeError(f"block: expected a pair of sizes, (outputs, inputs), got {block!r}")
+    if not isinstance(quantize_input, bool) and quantize_input != "e8m0":
+        raise ValueError(f"quantize_input: expected False, True or 'e8m0', got {quantize_input!r}")
+    block = _size("block[0]", block[0]), _size("block[1]", block[1])
+    input_block = _MXFP4_INPUT_BLOCK if name == "mxfp4" else block[1]
+    return write_scheme(name, block, input_block if quantize_input else 0, quantize_input == "e8m0")
+
+
+def _as_bytes(tensor: Tensor, *dtypes: torch.dtype) -> Tensor:
+    return tensor.view(torch.uint8) if isinstance(tensor, Tensor) and tensor.dtype in dtypes else tensor
+
+
+def _checked(name: str, values: Tensor, scales: Tensor, zero_points: Tensor | None, scheme: str) -> QuantizedWeights:
+    format_for(scheme).check(name, values, scales, zero_points)
+    return QuantizedWeights(values, scales, zero_points, scheme)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantizedWeights:
+    """Stands for frozen matrices, `[experts, in, out]`, in `moe_experts`, `ragged_matmul` and `MoE`.
+
+    Make one with `from_mxfp4`, `from_fp8`, `from_int4` or `quantize`. It shares the memory of its tensors, which may
+    have any strides.
+
+    >>> w = QuantizedWeights.from_int4(torch.tensor([[[0x76543210]]], dtype=torch.int32), torch.tensor([[[0.5]]]))
+    >>> tuple(w.shape), w.dequantize().flatten().tolist()
+    ((1, 8, 1), [-4.0, -3.5, -3.0, -2.5, -2.0, -1.5, -1.0, -0.5])
+    """
+
+    values: Tensor
+    scales: Tensor
+    zero_points: Tensor | None
+    scheme: str
+    """The format, its block, and how rows are rounded, as text."""
+
+    @staticmethod
+    def from_mxfp4(blocks: Tensor, scales: Tensor, *, quantize_input: InputRounding = False) -> QuantizedWeights:
+        """Take MXFP4, as gpt-oss ships it.
+
+        Args:
+            blocks: uint8 `[experts, out, in / 32, 16]` or `[experts, out, in / 2]`, low nibble first.
+            scales: E8M0 `[experts, out, in / 32]`, as uint8 or float8_e8m0fnu.
+            quantize_input: As in `from_fp8`, with a scale for every 128 columns.
+        """
+        blocks = _as_bytes(blocks, torch.int8, torch.float4_e2m1fn_x2)
+        if isinstance(blocks, Tensor) and blocks.dim() == 4:
+            check_size("blocks", blocks, 3, 16, "the bytes of 32 weights")
+            blocks = blocks.flatten(2)
+        scheme = _scheme("mxfp4", (1, 32), quantize_input)
+        return _checked("blocks", blocks, _as_bytes(scales, torch.float8_e8m0fnu), None, scheme)
+
+    @staticmethod
+    def from_fp8(
+        values: Tensor, scales: Tensor, *, block: tuple[int, int] = (128, 128), quantize_input: InputRounding = False
+    ) -> QuantizedWeights:
+        """Take block FP8, as Qwen3 and DeepSeek ship it.
+
+        Args:
+            values: float8_e4m3fn `[experts, out, in]`.
+            scales: `[experts, ceil(out / block[0]), ceil(in / block[1])]`: factors, as floats or E8M0.
+            block: The outputs and the inputs that share a scale.
+            quantize_input: Round the rows to e4m3, with a scale for every `block[1]` columns. With "e8m0", those
+                scales are rounded up to a power of two. The backward pass goes straight through the rounding.
+        """
+        scheme = _scheme("fp8", block, quantize_input)
+        return _checked("values", values, _as_bytes(scales, torch.float8_e8m0fnu), None, scheme)
+
+    @staticmethod
+    def from_int4(packed: Tensor, scales: Tensor, *, zero_points: Tensor | None = None) -> QuantizedWeights:
+        """Take int4, as compressed-tensors packs it.
+
+        Args:
+            packed: int32 `[experts, out, in / 8]`, low nibble first, each stored plus 8.
+            scales: `[experts, out, groups]`, for equal groups of a multiple of 8 inputs.
+            zero_points: int32 `[experts, ceil(out / 8), groups]`, packed in the same way along the outputs.
+        """
+        check_tensor("packed", packed, ("experts", "out", "in / 8"), (torch.int32,))
+        check_tensor("scales", scales, ("experts", "out", "groups"), FLOATS)
+        n_words, n_groups = packed.shape[2], scales.shape[2]
+        if n_groups == 0 or n_words == 0 or n_words % n_groups != 0:
+            message = f"scales: expected equal groups of a multiple of 8 of the {8 * n_words} inputs, got {n_groups}"
+            raise ValueError(message)
+        return _checked("packed", packed, scales, zero_points, _scheme("int4", (1, 8 * n_words // n_groups), False))
+
+    @property
+    def format(self) -> str:
+        """One of "mxfp4", "fp8" and "int4"."""
+        return format_for(self.scheme).name
+
+    @property
+    def shape(self) -> torch.Size:
+        """`(experts, in, out)`."""
+        return format_for(self.scheme).shape(self.values)
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> QuantizedWeights:
+        """The same weights on `device`."""
+        if not isinstance(device, (torch.device, str, int)):
+            raise TypeError(f"device: expected a device, got {device!r}. For another dtype, call dequantize(dtype)")
+        return pytree.tree_map(lambda tensor: tensor.to(device, non_blocking=non_blocking), self)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The matrices that these stand for, `[experts, in, out]`: each a product in float32, rounded to `dtype`."""
+        if dtype not in (*FLOATS, torch.float64):
+            raise TypeError(f"dtype: expected a floating-point dtype of at least 16 bits, got {dtype}")
+        format, (n_experts, n_in, n_out) = format_for(self.scheme), self.shape
+        matrices = self.values.new_empty((n_experts, n_out, n_in), dtype=dtype)
+        for expert in range(n_experts):
+            zero_points = None if self.zero_points is None else self.zero_points[expert]
+            matrices[expert] = format.unpack(self.values[expert].detach(), self.scales[expert].detach(), zero_points)
+        return matrices.mT
+
+    def __repr__(self) -> str:
+        return f"QuantizedWeights({self.scheme!r}, shape={list(self.shape)}, device='{self.device}')"
+
+
+def _flatten_with_keys(w: QuantizedWeights) -> tuple[list[tuple[Any, Tensor]], str]:
+    names = ["values", "scales"] if w.zero_points is None else ["values", "scales", "zero_points"]
+    return [(pytree.GetAttrKey(name), getattr(w, name)) for name in names], w.scheme
+
+
+def _flatten(w: QuantizedWeights) -> tuple[list[Tensor], str]:
+    return [w.values, w.scales] if w.zero_points is None else [w.values, w.scales, w.zero_points], w.scheme
+
+
+def _unflatten(tensors: Any, scheme: str) -> QuantizedWeights:
+    values, scales, *zero_points = tensors
+    return QuantizedWeights(values, scales, zero_points[0] if zero_points else None, scheme)
+
+
+pytree.register_pytree_node(
+    QuantizedWeights,
+    _flatten,
+    _unflatten,
+    serialized_type_name="safe_ragged.QuantizedWeights",
+    flatten_with_keys_fn=_flatten_with_keys,
+)
+torch.serialization.add_safe_globals([QuantizedWeights])
+
+
+def quantize(
+    w: Tensor,
+    format: FormatName,
+    *,
+    block: tuple[int, int] | None = None,
+    group_size: int | None = None,
+    zero_points: bool = False,
+    quantize_input: InputRounding = False,
+) -> QuantizedWeights:
+    """Round matrices to nearest, one expert at a time. A NaN or an infinity makes its block NaN.
+
+    Args:
+        w: `[experts, in, out]`. For "mxfp4", `in` is a multiple of 32, and for "int4" of the group size.
+        format: "mxfp4", "fp8" or "int4".
+        block: For "fp8": the outputs and the inputs that share a scale, by default (128, 128).
+        group_size: For "int4": the inputs that share a scale, a multiple of 8, by default 32.
+        zero_points: For "int4": give each group a zero point.
+        quantize_input: For "fp8" and "mxfp4": as in `QuantizedWeights.from_fp8`.
+
+    >>> quantize(torch.randn(4, 64, 16), "mxfp4")
+    QuantizedWeights('mxfp4 1x32', shape=[4, 64, 16], device='cpu')
+    """
+    check_tensor("w", w, ("experts", "in", "out"), (*FLOATS, torch.float64))
+    if format not in FORMATS:
+        raise ValueError(f"format: expected 'mxfp4', 'fp8' or 'int4', got {format!r}")
+    for name, value, default, applies in (
+        ("block", block, None, format == "fp8"),
+        ("group_size", group_size, None, format == "int4"),
+        ("zero_points", zero_points, False, format == "int4"),
+        ("quantize_input", quantize_input, False, format != "int4"),
+    ):
+        if value is not default and not applies:
+            raise ValueError(f"{name}: expected {default} for {format!r}, got {value!r}")
+    group = 32 if group_size is None else _size("group_size", group_size)
+    if group % 8:
+        raise ValueError(f"group_size: expected a multiple of 8, got {group}")
+    if w.numel() == 0:
+        raise ValueError(f"w: expected at least one weight, got {list(w.shape)}")
+    if format != "fp8" and w.shape[1] % group:
+        raise ValueError(f"w: expected an input width that is a multiple of {group}, got {list(w.shape)}")
+    if block is None:
+        block = (128, 128) if format == "fp8" else (1, group)
+    scheme = _scheme(format, block, quantize_input)
+
+    experts = [format_for(scheme).pack(matrix.T, zero_points) for matrix in w.detach()]
+    parts = zip(*experts, strict=True)
+    return _unflatten([torch.stack(part).contiguous() for part in parts if part[0] is not None], scheme)
