@@ -23,6 +23,8 @@ SMALL = {
 @pytest.fixture(autouse=True)
 def _on_the_cpu(monkeypatch):
     monkeypatch.setattr(models, "DEVICE", "cpu")
+    torch.manual_seed(0)
+    torch.compiler.reset()
 
 
 @pytest.mark.parametrize("name", models.MODELS)
