@@ -20,12 +20,14 @@ from .backend import backend_for
 from .formats import BLOCK_SIZES, MAX_ROWS, MAX_SLICE_ROWS, MAX_SLICES
 from .metadata import RaggedTensorMetadata, make_ragged_tensor_metadata
 
-_REAL_SOURCE = "layer 2 of ibm-granite/granite-3.1-1b-a400m-instruct (Apache-2.0) on 8,192 tokens, 8 experts each"
+_REAL_SOURCE = "layer 2 of ibm-granite/granite-3.1-1b-a400m-instruct (Apache-2.0)"
 _REAL_SIZES = (
     *(1554, 5203, 968, 297, 1931, 4143, 324, 665, 1498, 118, 51, 286, 230, 108, 366, 1403),
     *(434, 1260, 4776, 1026, 995, 190, 2992, 2027, 8191, 2821, 8192, 1587, 6129, 408, 4019, 1344),
 )
 _SHOWN_SLICES = 40
+# So that the output without arguments fits a terminal of 80 by 24.
+_SHOWN_REAL_SLICES = 4
 _SHOWN_BLOCKS = 8
 
 
@@ -60,12 +62,12 @@ def _version(module: str) -> str:
         return "not installed"
 
 
-def _slice_table(metadata: RaggedTensorMetadata) -> str:
+def _slice_table(metadata: RaggedTensorMetadata, n_shown: int) -> str:
     sizes = metadata.slice_sizes.tolist()
     columns = [metadata.slice_offs.tolist(), *metadata.block_offs_data.tolist()]
-    lines: list[list[object]] = [["slice", "rows", "first row", *(f"first block/{size}" for size in BLOCK_SIZES)]]
-    lines += [[i, size, *(column[i] for column in columns)] for i, size in enumerate(sizes[:_SHOWN_SLICES])]
-    if len(sizes) > _SHOWN_SLICES:
+    lines: list[list[object]] = [["slice", "rows", "1st row", *(f"1st block/{size}" for size in BLOCK_SIZES)]]
+    lines += [[i, size, *(column[i] for column in columns)] for i, size in enumerate(sizes[:n_shown])]
+    if len(sizes) > n_shown:
         lines.append(["..."] * len(lines[0]))
     lines.append(["end", "", *(column[-1] for column in columns)])
     widths = [max(len(str(cell)) for cell in column) for column in zip(*lines, strict=True)]
@@ -86,7 +88,7 @@ def _parse_sizes(arguments: Sequence[str] | None) -> list[int]:
         nargs="*",
         type=int,
         metavar="SIZE",
-        help=f"the rows in each slice; by default, those of {_REAL_SOURCE}",
+        help=f"the rows in each slice; by default, those of {_REAL_SOURCE} on 8,192 tokens",
     )
     sizes: list[int] = parser.parse_args(arguments).sizes
     if bad := [size for size in sizes if not 0 <= size <= MAX_SLICE_ROWS]:
@@ -108,10 +110,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     print(f"safe_ragged {__version__}: {versions}")
     print(f"back end: {path} on {where}, compiled by {compiler} with fullgraph=True")
     print(f"upstream: {compat.status()}")
-    print(f"input:    {len(sizes):,} slices, {sum(sizes):,} rows{'' if given else f': {_REAL_SOURCE}'}\n", flush=True)
+    origin = "" if given else f": 8,192 tokens with 8 experts each, in\n          {_REAL_SOURCE}"
+    print(f"input:    {len(sizes):,} slices, {sum(sizes):,} rows{origin}\n", flush=True)
 
     metadata = torch.compile(make_ragged_tensor_metadata, fullgraph=True, backend=compiler)(tensor, sum(sizes))
-    print(_slice_table(metadata))
+    print(_slice_table(metadata, _SHOWN_SLICES if given else _SHOWN_REAL_SLICES))
     print("\nblock  schedule, as slice:block")
     print("\n".join(_schedule_line(metadata, block_size) for block_size in BLOCK_SIZES))
     wrong = [name for name, values in _definition(sizes).items() if getattr(metadata, name).tolist() != values]

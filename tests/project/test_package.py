@@ -56,8 +56,10 @@ def test_the_environment_forces_a_back_end(device, value, prefix, expected):
 def test_the_command_runs_on_the_real_counts(device, capsys):
     assert command.main([]) == 0
     printed = capsys.readouterr().out
-    rows = [line.split() for line in printed.split("\n\n")[1].splitlines()[1:-1]]
-    assert [int(row[1]) for row in rows] == torch.bincount(data.real_routing("layer_2").flatten()).tolist()
+    rows = [line.split() for line in printed.split("\n\n")[1].splitlines()[1:-2]]
+    counts = torch.bincount(data.real_routing("layer_2").flatten()).tolist()
+    assert list(command._REAL_SIZES) == counts and [int(row[1]) for row in rows] == counts[:4]
+    assert sum(len(line) // 81 + 1 for line in printed.splitlines()) < 24, "more than one screen of 80 by 24"
     assert ("Triton kernels" if device == "cuda" else "PyTorch path") in printed
     assert torch.__version__ in printed and "upstream: " in printed and "OK" in printed
 
