@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import re
+import runpy
 
 import pytest
 import torch
@@ -16,6 +17,15 @@ def test_examples_run(page, tmp_path):
     if "transformers" in page:
         pytest.importorskip("transformers")
     assert run_examples(page, tmp_path, "").torch is torch
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+def test_example_scripts_run(path, capsys):
+    """They hold their own assertions, and print what they found."""
+    if "transformers" in path.stem:
+        pytest.importorskip("transformers")
+    runpy.run_path(str(path), run_name="__main__")
+    assert capsys.readouterr().out
 
 
 @pytest.mark.gpu
@@ -38,7 +48,8 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target)
 
 
-SOURCES = [*(ROOT / "safe_ragged").glob("*.py"), *(ROOT / "compat").glob("*.py")]
+# `rglob` does not follow the link from the package to compat/.
+SOURCES = [*(ROOT / "safe_ragged").rglob("*.py"), *(ROOT / "compat").rglob("*.py")]
 
 
 @pytest.mark.parametrize(
@@ -47,6 +58,8 @@ SOURCES = [*(ROOT / "safe_ragged").glob("*.py"), *(ROOT / "compat").glob("*.py")
 def test_docstring_examples(path):
     if path.stem == "transformers":
         pytest.importorskip("transformers")
-    package = "safe_ragged.compat" if path.parent.name == "compat" else "safe_ragged"
-    failed, attempted = doctest.testmod(importlib.import_module(f"{package}.{path.stem}"))
+    if "kernels" in path.parts:
+        pytest.importorskip("triton")
+    name = ".".join(path.with_suffix("").parts).removeprefix("safe_ragged.")
+    failed, attempted = doctest.testmod(importlib.import_module(f"safe_ragged.{name}".removesuffix(".__init__")))
     assert attempted and not failed
