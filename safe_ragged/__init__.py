@@ -3,6 +3,7 @@
 The names in `__all__` here, in `safe_ragged.compat` and in `safe_ragged.transformers` are the public surface.
 """
 
+from . import flops  # noqa: F401  (registers its formulas)
 from .activations import ClampedSwiGLU
 from .buffers import PaddedLayout, Region
 from .layer import MoE

@@ -16,10 +16,40 @@ INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8, torc
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
+def floats_for(value: Any) -> tuple[torch.dtype, ...]:
+    """The dtypes that a floating-point argument may have. The CPU also takes float64, for gradient checks."""
+    return (*FLOATS, torch.float64) if isinstance(value, Tensor) and value.is_cpu else FLOATS
+
+
+def check_local(name: str, value: Tensor) -> None:
+    """Refuse a `DTensor`, without the import of its class, which is slow."""
+    if hasattr(value, "placements"):
+        raise TypeError(
+            f"{name}: expected a local tensor, got a DTensor. Pass its to_local() if it holds this rank's experts, "
+            "and otherwise its full_tensor(). Under FSDP call the module, not its forward()"
+        )
+
+
+def may_be_freed(tensor: Tensor) -> bool:
+    """The quick half of `check_memory`: a freed storage is at address 0, and no element has over 8 bytes."""
+    return tensor.data_ptr() <= 8 * tensor.storage_offset()
+
+
+def check_memory(name: str, tensor: Tensor) -> None:
+    """Require that a real tensor's storage has not been freed. A kernel would read from address 0."""
+    if may_be_freed(tensor) and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError(
+            f"{name}: expected a tensor with memory, got one of shape {list(tensor.shape)} whose storage was resized "
+            "to 0, as FSDP leaves a parameter outside its module's forward and backward passes"
+        )
+
+
 def check_tensor(name: str, value: Any, dims: Sequence[str], dtypes: Sequence[torch.dtype]) -> None:
     """Require a dense tensor with one dimension for each name in `dims`, and one of `dtypes`."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name}: expected a torch.Tensor, got {type(value).__name__}")
+    if type(value) is not Tensor:
+        check_local(name, value)
     if value.layout != torch.strided:
         raise TypeError(f"{name}: expected a dense tensor, got layout {value.layout}")
     if value.dtype not in dtypes:

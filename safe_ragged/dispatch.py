@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import torch_private
+from .checks import check_memory, may_be_freed
 from .formats import PLAIN_TYPES
 
 
@@ -27,16 +29,45 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in tensors])
 
 
-def _has_tangent(tensor: Tensor) -> bool:
-    return forward_ad.unpack_dual(tensor).tangent is not None
+def refuse_tangents(values: Sequence[Any]) -> None:
+    """Raise if a tensor among `values` carries a forward-mode derivative."""
+    if torch_private.may_have_tangents() and any(
+        isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None for value in values
+    ):
+        raise NotImplementedError("safe_ragged has no forward-mode derivatives: use backward() or torch.autograd.grad")
+
+
+def refuse_func_grad(values: Sequence[Any]) -> None:
+    """Raise if autograd would record an operator on `values` inside a transform, which PyTorch cannot do."""
+    if torch_private.has_transforms() and needs_grad(*[value for value in values if isinstance(value, Tensor)]):
+        raise NotImplementedError(
+            "safe_ragged has no derivatives inside torch.func's grad, vjp and jacrev: use backward() or "
+            "torch.autograd.grad, with torch.func.functional_call if you need it"
+        )
 
 
 def can_skip_operator(*tensors: Tensor | None) -> bool:
     """Whether an operator's function may be called directly, which saves tens of microseconds."""
-    # Either way a tangent would be dropped without a word.
-    if torch_private.may_have_tangents() and any(t is not None and _has_tangent(t) for t in tensors):
-        raise NotImplementedError("safe_ragged has no forward-mode derivatives: use backward() or torch.autograd.grad")
-    return torch_private.shortcuts and is_plain_eager(*tensors) and not needs_grad(*tensors)
+    refuse_tangents(tensors)
+    if not (torch_private.shortcuts and is_plain_eager(*tensors)) or needs_grad(*tensors):
+        return False
+    for tensor in tensors:  # noqa: SIM110  (a generator takes longer)
+        if tensor is not None and may_be_freed(tensor):  # the operator names it
+            return False
+    return True
+
+
+def own_shape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A new dense `tensor` that nothing else holds, in `shape`, and no view to autograd.
+
+    An in-place operation on a view loses the hook by which FSDP gathers the weights for the backward pass.
+    """
+    if len(shape) == tensor.dim():
+        return tensor
+    # Selective checkpointing keeps results through a dispatch mode, and would not notice a write to this alias.
+    if torch_private.unsafe_view is None or (not torch.compiler.is_compiling() and torch_private.is_intercepted()):
+        return tensor.view(shape).clone()
+    return torch_private.unsafe_view(tensor, shape)
 
 
 def require(holds: Tensor, message: str, *, may_wait: bool = True) -> None:
@@ -50,6 +81,14 @@ def require(holds: Tensor, message: str, *, may_wait: bool = True) -> None:
         raise ValueError(message)
 
 
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    if is_plain_eager(tensor):
+        check_memory("an operand under autocast", tensor)
+    return tensor.to(dtype)
+
+
 def autocast(*tensors: Any) -> list[Any]:
     """Cast the operands of a matmul as autocast would cast those of `linear`. Other values pass unchanged."""
     device_type = tensors[0].device.type if isinstance(tensors[0], Tensor) else "meta"
@@ -57,4 +96,4 @@ def autocast(*tensors: Any) -> list[Any]:
         return list(tensors)
     dtype = torch.get_autocast_dtype(device_type)
     eligible = (torch.float32, torch.float16, torch.bfloat16)
-    return [t.to(dtype) if isinstance(t, Tensor) and t.dtype in eligible else t for t in tensors]
+    return [_cast(t, dtype) if isinstance(t, Tensor) and t.dtype in eligible else t for t in tensors]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from .activations import Activation, fused_gate
-from .checks import check_count, check_devices
+from .checks import check_count, check_devices, check_local, check_memory
+from .dispatch import is_plain_eager, own_shape
 from .formats import MAX_ROWS, MAX_TOPK_EXPERTS
 from .moe import moe_experts
 from .routing import Score, check_score, choose_experts
+
+
+@torch.compiler.assume_constant_result  # so that it warns while Dynamo traces, and breaks no graph
+def _warn_of_rounded_bias(dtype: torch.dtype) -> None:
+    warnings.warn(
+        f"choice_bias: expected torch.float32, got {dtype}. A loader has rounded it, which changes the choice of "
+        "experts: load the layer in float32 and then call .to(dtype), which leaves choice_bias alone",
+        stacklevel=2,
+    )
 
 
 class MoE(nn.Module):
@@ -64,6 +75,9 @@ class MoE(nn.Module):
         check_score(score)
         if fused_gate(activation) is not None and not gated:
             raise ValueError(f"gated: expected True for the gated activation {activation!r}, got False")
+        if k == 1 and normalize and n_experts > 1:
+            message = "with k=1 and normalize=True every weight is 1, so the router cannot learn from the output"
+            warnings.warn(f"{message}: pass normalize=False", stacklevel=2)
         self.activation, self.score, self.normalize = activation, score, normalize
 
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
@@ -100,25 +114,37 @@ class MoE(nn.Module):
             raise TypeError(f"x: expected a torch.Tensor, got {type(x).__name__}")
         if x.dim() == 0 or x.shape[-1] != self.hidden:
             raise ValueError(f"x: expected shape [..., {self.hidden}], got {list(x.shape)}")
-        check_devices("the layer", self.w_up, x=x)
-        if x.dtype != self.w_up.dtype and (x.is_meta or not torch.is_autocast_enabled(x.device.type)):
-            raise TypeError(f"x: expected {self.w_up.dtype}, the layer's dtype, got {x.dtype}")
+        w_up, choice_bias = self.w_up, self.choice_bias
+        # Before the router, whose matmul would fail on a sharded layer with no useful word.
+        if is_plain_eager(w_up):
+            check_memory("w_up", w_up)
+        else:
+            check_local("w_up", w_up)
+        check_devices("the layer", w_up, x=x)
+        if x.dtype != w_up.dtype and (x.is_meta or not torch.is_autocast_enabled(x.device.type)):
+            raise TypeError(f"x: expected {w_up.dtype}, the layer's dtype, got {x.dtype}")
+        if choice_bias is not None and choice_bias.dtype in (torch.bfloat16, torch.float16):
+            _warn_of_rounded_bias(choice_bias.dtype)
         tokens = x.reshape(-1, self.hidden)
-        logits = self.router(tokens)
+        logits = shaped_logits = self.router(tokens)
+        if return_router_logits:
+            shaped_logits = own_shape(logits, (*x.shape[:-1], self.n_experts))
+            logits = shaped_logits.view(-1, self.n_experts)  # so that autograd notices a write to what it saves
         weights, expert_ids = choose_experts(
-            logits, self.k, score=self.score, normalize=self.normalize, bias=self.choice_bias
+            logits, self.k, score=self.score, normalize=self.normalize, bias=choice_bias
         )
         out = moe_experts(
             tokens,
             expert_ids,
             weights,
-            self.w_up,
+            w_up,
             self.w_down,
             b_up=self.b_up,
             b_down=self.b_down,
             activation=self.activation,
-        ).view(x.shape)
-        return (out, logits.view(*x.shape[:-1], self.n_experts)) if return_router_logits else out
+        )
+        out = own_shape(out, x.shape)
+        return (out, shaped_logits) if return_router_logits else out
 
     def extra_repr(self) -> str:
         return f"hidden={self.hidden}, inner={self.inner}, n_experts={self.n_experts}, k={self.k}"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import formats
 from .backend import backend_for, build_name
-from .checks import INTEGERS, check_count, check_devices, check_size, check_tensor
+from .checks import INTEGERS, check_count, check_devices, check_memory, check_size, check_tensor
 from .dispatch import can_skip_operator, require
 from .formats import BLOCK_SIZES, MAX_ROWS, MAX_SLICES, N_BLOCK_SIZES, layout_for_rows, metadata_layout
 
@@ -141,6 +141,12 @@ def metadata_from_base(base: Tensor, n_slices: int, n_total_rows: int) -> Ragged
     return _from_fields(layout_for_rows(n_slices, n_total_rows).views(base))
 
 
+def _check_memory(**tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if type(tensor) in formats.PLAIN_TYPES:  # a compiler runs these operators on fake tensors
+            check_memory(name, tensor)
+
+
 # These two are `triton_op`s: a compiler sees their kernels, and AOTInductor builds them into its package. `build` is
 # only a cache key.
 
@@ -149,6 +155,7 @@ def metadata_from_base(base: Tensor, n_slices: int, n_total_rows: int) -> Ragged
 def _make_op(slice_sizes: Tensor, n_total_rows: int, build: str) -> Tensor:
     if type(n_total_rows) is int:  # an exported program has no guard for the limit
         check_count("n_total_rows", n_total_rows, 0, MAX_ROWS)
+    _check_memory(slice_sizes=slice_sizes)
     return backend_for(slice_sizes).make_metadata(slice_sizes, n_total_rows)
 
 
@@ -161,6 +168,7 @@ def _(slice_sizes: Tensor, n_total_rows: int, build: str) -> Tensor:
 def _remap_op(
     slice_sizes: Tensor, slice_offs: Tensor, block_offs: Tensor, slice_map: Tensor, width: int, build: str
 ) -> Tensor:
+    _check_memory(slice_sizes=slice_sizes, slice_offs=slice_offs, block_offs_data=block_offs, slice_map=slice_map)
     return backend_for(slice_sizes).remap_metadata(slice_sizes, slice_offs, block_offs, slice_map, width)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .backend import backend_for
-from .checks import FLOATS, INTEGERS, check_count, check_devices, check_size, check_tensor
+from .checks import INTEGERS, check_count, check_devices, check_size, check_tensor, floats_for
 from .dispatch import can_skip_operator
 from .formats import MAX_ROWS, MAX_SLICES, MAX_TOPK_EXPERTS, empty_routing
 from .metadata import RaggedTensorMetadata, metadata_from_base
@@ -143,13 +143,13 @@ def check_score(score: str) -> None:
 
 
 def _topk_arguments(logits: Tensor, k: int, score: str, normalize: bool, bias: Tensor | None) -> tuple[Any, ...]:
-    check_tensor("logits", logits, ("tokens", "experts"), FLOATS)
+    check_tensor("logits", logits, ("tokens", "experts"), floats_for(logits))
     n_experts = check_count("logits.shape[1], the expert count", logits.shape[1], 1, MAX_TOPK_EXPERTS)
     k = check_count("k", k, 1, n_experts)
     _check_slots(logits.shape[0], k)
     check_score(score)
     if bias is not None:
-        check_tensor("bias", bias, ("experts",), FLOATS)
+        check_tensor("bias", bias, ("experts",), floats_for(bias))
         check_size("bias", bias, 0, n_experts, "the expert count")
         check_devices("logits", logits, bias=bias)
         bias = bias.detach()
@@ -174,7 +174,8 @@ def topk_route(
         k: From 1 to the expert count.
         score: The function from logits to scores, computed in float32 over all experts.
         normalize: Scale each token's weights so that they sum to 1.
-        bias: `[experts]`, added to the scores for the choice but not for the weights. It gets no gradient.
+        bias: `[experts]`, added to the scores for the choice but not for the weights. It gets no gradient,
+            and an expert whose logit is -inf comes last whatever its bias.
 
     Returns:
         The weights, `[tokens, k]` in the logits' dtype and differentiable in them; the int32 expert ids,

@@ -41,6 +41,9 @@ except AttributeError as error:
     _is_complete = False
     give_up_shortcuts(error)
 
+unsafe_view = getattr(getattr(torch.ops.aten, "_unsafe_view", None), "default", None)
+"""The view that autograd takes for a new tensor, as in `matmul`. None if PyTorch lacks it."""
+
 _OLDER_DYNAMO = torch.__version__ < "2.13"
 
 
@@ -60,6 +63,11 @@ def is_intercepted() -> bool:
         or _has_transforms()
         or _is_jit_tracing()
     )
+
+
+def has_transforms() -> bool:
+    """Whether a transform of `torch.func` is known to be running."""
+    return _is_complete and _has_transforms()
 
 
 def may_have_tangents() -> bool:

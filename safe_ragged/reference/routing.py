@@ -8,6 +8,7 @@ from torch.nn.functional import logsigmoid, pad
 
 from ..formats import RoutingTensors
 from .metadata import make_metadata
+from .rows import wide
 
 
 def local_ids(expert_ids: Tensor, n_experts: int, expert_map: Tensor | None) -> Tensor:
@@ -27,11 +28,13 @@ def route(expert_ids: Tensor, n_experts: int, expert_map: Tensor | None) -> Rout
     offs = torch.searchsorted(keys, torch.arange(n_experts + 1, device=ids.device))
     kept = keys < n_experts
     rows = torch.where(kept, torch.arange(n_tokens * k, device=ids.device), -1).int()
+    row_indx = rows.new_empty((n_tokens, k))
+    row_indx.view(-1).scatter_(0, slots, rows)
     return (
         make_metadata(offs[1:] - offs[:-1], n_tokens * k),
         torch.where(kept, slots, -1).int(),
         torch.where(kept, slots // max(k, 1), -1).int(),
-        torch.empty_like(rows).scatter_(0, slots, rows).view(n_tokens, k),
+        row_indx,
     )
 
 
@@ -45,13 +48,14 @@ def _weights(logits: Tensor, ids: Tensor, sigmoid: bool, normalize: bool) -> Ten
 
 def topk(logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return the weights and int32 ids of each token's best `k` experts, both `[tokens, k]`."""
-    wide = ranking = logits.float()
+    values = ranking = wide(logits)
     if bias is not None:
-        ranking = (wide.sigmoid() if sigmoid else wide.softmax(1)) + bias.float()
+        ranking = (values.sigmoid() if sigmoid else values.softmax(1)) + bias.to(values.dtype)
+        ranking = torch.where(values == -torch.inf, values, ranking)  # no bias lifts a masked expert
     # A GPU sorts by bits, where the signs of NaN and of zero would count.
     ranking = torch.where(ranking.isnan(), torch.nan, ranking + 0.0)
     ids = ranking.argsort(dim=1, descending=True, stable=True)[:, :k].contiguous()
-    return _weights(wide, ids, sigmoid, normalize).to(logits.dtype), ids.int()
+    return _weights(values, ids, sigmoid, normalize).to(logits.dtype), ids.int()
 
 
 def topk_route(
@@ -64,15 +68,15 @@ def topk_route(
 
 def topk_backward(grad: Tensor, logits: Tensor, ids: Tensor, sigmoid: bool, normalize: bool) -> Tensor:
     """Return the gradient of the logits from that of the weights."""
-    wide, ids = logits.float(), ids.long()
-    weights = _weights(wide, ids, sigmoid, normalize)
-    chosen = grad.float() * weights  # the gradient of the weights' logarithms
+    values, ids = wide(logits), ids.long()
+    weights = _weights(values, ids, sigmoid, normalize)
+    chosen = wide(grad) * weights  # the gradient of the weights' logarithms
     total = chosen.sum(1, keepdim=True)
     if normalize:
         chosen = chosen - weights * total
     if sigmoid:
-        chosen = chosen * (-wide.gather(1, ids)).sigmoid()
-    result = wide.new_zeros(wide.shape).scatter_(1, ids, chosen)
+        chosen = chosen * (-values.gather(1, ids)).sigmoid()
+    result = values.new_zeros(values.shape).scatter_(1, ids, chosen)
     if not normalize and not sigmoid:
-        result -= wide.softmax(1) * total
+        result -= values.softmax(1) * total
     return result.to(logits.dtype)

@@ -324,7 +324,7 @@ def test_errors_name_the_argument():
 
 
 def test_the_choice_bias_stays_in_float32(device):
-    layer = MoE(8, 4, 2, 1, choice_bias=True)
+    layer = MoE(8, 4, 2, 2, choice_bias=True)
     layer.choice_bias += torch.tensor([5, 5.004])
     layer.to(device, torch.bfloat16)
     torch.testing.assert_close(layer.choice_bias, torch.tensor([5, 5.004], device=device), rtol=0, atol=0)

@@ -215,6 +215,19 @@ def test_rows_that_are_not_finite_harm_no_other(target, dtype, biased):
     assert oracle.routing_as_lists(routing) == oracle.routing(ids, 5)
 
 
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("k", [2, 3])
+def test_no_bias_lifts_a_masked_expert(target, score, normalize, k):
+    logits = target.tensor([[0, 0, -INF, -INF]], torch.float32).requires_grad_()
+    bias, grad = target.tensor([-1, -1, -0.1, -0.1], torch.float32), target.tensor([[1, 2, 4][:k]], torch.float32)
+    weights, ids, _ = topk_route(logits, k, score=score, normalize=normalize, bias=bias)
+    assert ids.tolist() == [[0, 1, 2][:k]]
+    torch.testing.assert_close(weights, weights.new_tensor([[0.5, 0.5, 0][:k]]))
+    expected = torch.autograd.grad(plain_topk(logits, k, score, normalize)[0], logits, grad.double())
+    torch.testing.assert_close(torch.autograd.grad(weights, logits, grad), expected)
+
+
 def test_scores_too_small_for_float32_still_sum_to_one(target):
     check_topk(target.tensor([[-200, -201, -300]], torch.float32), 2, score="sigmoid")
 

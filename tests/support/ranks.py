@@ -84,20 +84,22 @@ def fsdp(family):
     return got, expected | {"output": expected["output"][rank, None]}
 
 
-def fsdp_layer():
+def fsdp_layer(in_place=False):
     torch.manual_seed(0)
     # Five experts do not split evenly.
     layer, x, rank = MoE(16, 24, 5, 2, bias=True), torch.randn(2, 7, 16), dist.get_rank()
 
     def results(tokens):
         out = layer(tokens)
+        if in_place:  # as a shared expert is added
+            out += tokens.tanh()
         loss_of(out).backward()
         return gathered({"output": out, **{name: p.grad for name, p in layer.named_parameters()}})
 
     expected = results(x)
     layer.zero_grad()
-    fully_shard(layer, mesh=manual["mesh"])
-    return results(x[rank]), expected | {"output": expected["output"][rank]}
+    fully_shard(layer, mesh=manual["mesh"], reshard_after_forward=True)
+    return results(x[rank, None]), expected | {"output": expected["output"][rank, None]}
 
 
 CASES = {
@@ -112,6 +114,7 @@ CASES = {
     "fsdp_qwen3_moe": partial(fsdp, "qwen3_moe"),
     "fsdp_gpt_oss": partial(fsdp, "gpt_oss"),
     "fsdp_layer": fsdp_layer,
+    "fsdp_layer_in_place": partial(fsdp_layer, in_place=True),
 }
 
 

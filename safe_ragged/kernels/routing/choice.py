@@ -89,7 +89,8 @@ def choose(
             scores = tl.sigmoid(logits)
         else:
             scores = _softmax(logits)
-        ids, taken = _best_ids(scores + bias, N_EXPERTS, K, K_PADDED, False)
+        ranking = tl.where(logits == -float("inf"), logits, scores + bias)  # no bias lifts a masked expert
+        ids, taken = _best_ids(ranking, N_EXPERTS, K, K_PADDED, False)
 
     rank = tl.arange(0, K_PADDED)[None, :]
     is_slot = (tokens < n_tokens) & (rank < K)

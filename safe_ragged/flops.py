@@ -1,0 +1,60 @@
+"""What `FlopCounterMode` counts for the operators that multiply.
+
+It counts matmuls only, as for PyTorch's own operators. Every row counts, a dropped slot's too, because the host does
+not know the sizes of the slices.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils.flop_counter import register_flop_formula
+
+from . import fused, matmul
+
+
+def _counts(operator: Any, function: Callable[..., Any]) -> Callable[[Callable[..., int]], None]:
+    """Register a formula, which gets the arguments of the operator's `function` by name, and its `result`."""
+    names = list(inspect.signature(function).parameters)
+
+    def register(formula: Callable[..., int]) -> None:
+        @register_flop_formula(operator, get_raw=True)
+        def count(*arguments: Any, out_val: Any, **named: Any) -> int:
+            return formula(**dict(zip(names, arguments, strict=False)), **named, result=out_val)
+
+    return register
+
+
+@_counts(torch.ops.safe_ragged.ragged_matmul, matmul._ragged_matmul)
+def _ragged_matmul(x: Tensor, result: Tensor, **others: Any) -> int:
+    return 2 * result.numel() * x.shape[1]
+
+
+@_counts(torch.ops.safe_ragged.ragged_matmul_backward, matmul._ragged_matmul_backward)
+def _ragged_matmul_backward(grad: Tensor, x: Tensor, needs: list[bool], **others: Any) -> int:
+    return 2 * grad.numel() * x.shape[1] * (needs[0] + needs[1])
+
+
+def _projections(x: Tensor, expert_ids: Tensor, pre: Tensor) -> tuple[int, int]:
+    """One product of all rows with `w_up`, and one with `w_down`."""
+    up = 2 * expert_ids.numel() * x.shape[1] * pre.shape[1]
+    return up, up // 2
+
+
+@_counts(torch.ops.safe_ragged.experts, fused._experts)
+def _experts(x: Tensor, expert_ids: Tensor, result: tuple[Tensor, Tensor], **others: Any) -> int:
+    return sum(_projections(x, expert_ids, result[1]))
+
+
+@_counts(torch.ops.safe_ragged.experts_backward, fused._experts_backward)
+def _experts_backward(x: Tensor, expert_ids: Tensor, pre: Tensor, needs: list[bool], **others: Any) -> int:
+    need_x, need_weights, need_w_up, need_w_down, need_b_up = needs[:5]
+    need_hidden = need_x or need_weights or need_w_up or need_b_up
+    recomputes = statically_known_true(pre.shape[0] == 0) and (need_hidden or need_w_down)
+    up, down = _projections(x, expert_ids, pre)
+    return up * (recomputes + need_x + need_w_up) + down * (need_hidden + need_w_down)
