@@ -37,9 +37,9 @@ def refuse_tangents(values: Sequence[Any]) -> None:
         raise NotImplementedError("safe_ragged has no forward-mode derivatives: use backward() or torch.autograd.grad")
 
 
-def refuse_func_grad(values: Sequence[Any]) -> None:
-    """Raise if autograd would record an operator on `values` inside a transform, which PyTorch cannot do."""
-    if torch_private.has_transforms() and needs_grad(*[value for value in values if isinstance(value, Tensor)]):
+def refuse_func_grad() -> None:
+    """Raise inside a transform, where PyTorch cannot record an operator for autograd."""
+    if torch_private.has_transforms():
         raise NotImplementedError(
             "safe_ragged has no derivatives inside torch.func's grad, vjp and jacrev: use backward() or "
             "torch.autograd.grad, with torch.func.functional_call if you need it"

@@ -23,21 +23,52 @@ _OPERANDS = frozenset(("x", "w", "bias", "w_up", "w_down", "b_up", "b_down"))
 
 
 class _Library(torch.library.Library):
-    """Puts the refusals before PyTorch's autograd kernel, which drops a tangent without a word.
+    """Puts our own step before PyTorch's autograd kernel, which drops a tangent without a word.
 
     Only that kernel sees each level of nested transforms, and the calls of an exported program.
     """
 
     def impl(self, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
-        def refusing(keyset: Any, *arguments: Any) -> Any:
-            refuse_tangents(arguments)
-            refuse_func_grad(arguments)
-            return fn(keyset, *arguments)
-
-        super().impl(op_name, refusing if dispatch_key == "Autograd" else fn, dispatch_key, **options)
+        super().impl(
+            op_name, _autograd_kernel(op_name, fn) if dispatch_key == "Autograd" else fn, dispatch_key, **options
+        )
 
 
 _library = _Library("safe_ragged", "FRAGMENT")
+_recorders: dict[str, Callable[..., Any]] = {}
+
+
+def _autograd_kernel(name: str, pytorchs: Callable[..., Any]) -> Callable[..., Any]:
+    record = _recorders.get(name)
+
+    def kernel(keyset: Any, *arguments: Any) -> Any:
+        refuse_tangents(arguments)
+        if torch.is_grad_enabled() and any([getattr(argument, "requires_grad", False) for argument in arguments]):
+            refuse_func_grad()
+            if record is not None:
+                return record(functools.partial(pytorchs, keyset), arguments)
+        return pytorchs(keyset, *arguments)
+
+    return kernel
+
+
+def _recorder(
+    name: str, defaults: tuple[Any, ...], backward: Callable[..., Any], setup_context: Callable[..., None]
+) -> Callable[..., Any]:
+    """Record a call for autograd. PyTorch's own way is quadratic in the number of arguments: 100 us for 18."""
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        *inputs, (run, n_given) = arguments
+        output = run(*inputs[:n_given])
+        setup_context(ctx, tuple(inputs), output)
+        return output
+
+    def gradients(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        return *backward(ctx, *grads), None
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
+    function: Any = type(f"safe_ragged_{name}", (torch.autograd.Function,), methods)
+    return lambda run, given: function.apply(*given, *defaults[len(given) :], (run, len(given)))
 
 
 def _no_second_derivative(ctx: Any, *grads: Any) -> None:
@@ -51,10 +82,10 @@ def _with_memory_checked(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def run(*arguments: Any) -> Any:
         for at, name in tensors:
-            value = arguments[at] if at < len(arguments) else None  # trailing defaults are left out
-            for tensor in value if type(value) is list else (value,):
-                if tensor is not None and may_be_freed(tensor):
-                    check_memory(name, tensor)
+            if at >= len(arguments):  # trailing defaults are left out
+                break
+            if arguments[at] is not None and may_be_freed(arguments[at]):
+                check_memory(name, arguments[at])
         return function(*arguments)
 
     return run
@@ -83,15 +114,18 @@ def define(
 ) -> None:
     """Register `function` as `torch.ops.safe_ragged.<name>`.
 
-    Its signature becomes the schema, which may only gain trailing arguments with defaults.
+    Its signature becomes the schema, which may only gain trailing arguments with defaults. It takes no list of
+    tensors. `backward` returns a tuple with an entry for each argument, those with defaults included.
     """
     _library.define(name + torch.library.infer_schema(function, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
-    operator, names = getattr(torch.ops.safe_ragged, name).default, list(inspect.signature(function).parameters)
+    operator, parameters = getattr(torch.ops.safe_ragged, name).default, inspect.signature(function).parameters
+    if setup_context is not None:
+        _recorders[name] = _recorder(name, tuple(p.default for p in parameters.values()), backward, setup_context)
     torch.library.register_kernel(operator, None, _with_memory_checked(function), lib=_library)
     torch.library.register_fake(operator, fake, lib=_library)
     torch.library.register_autograd(operator, backward, setup_context=setup_context, lib=_library)
     for device_type in ("cpu", "cuda"):
-        kernel = functools.partial(_under_autocast, operator, names, device_type)
+        kernel = functools.partial(_under_autocast, operator, list(parameters), device_type)
         _library.impl(name, kernel, f"Autocast{device_type.upper()}")
 
 
