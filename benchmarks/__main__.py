@@ -11,8 +11,9 @@ import torch
 
 from . import report
 from .parallel import run_in_processes
+from .peers import bundle
 
-PARTS = ("metadata", "routing", "experts", "training", "models", "compat")
+PARTS = ("metadata", "routing", "experts", "training", "quantized", "quantized_training", "models", "compat")
 
 
 def machine():
@@ -25,6 +26,7 @@ def measure(parts, json_path):
     run_in_processes([job for module in reversed(modules.values()) for job in module.warm_up_jobs()])
     results = {}
     for part, module in modules.items():
+        torch.cuda.empty_cache()
         torch.manual_seed(0)
         torch.compiler.reset()
         try:
@@ -33,8 +35,6 @@ def measure(parts, json_path):
         except Exception:  # the other parts are still worth their time
             traceback.print_exc()
             continue
-        finally:
-            torch.cuda.empty_cache()
         print(f"\n## {part}\n\n{report.table(results[part])}", flush=True)
         if json_path:
             json_path.write_text(json.dumps(results, indent=1))
@@ -47,10 +47,13 @@ def main():
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     parser.add_argument("--from-json", type=Path, help="measure nothing, and take the results from this file")
     parser.add_argument("--docs", action="store_true", help="put the tables and the chart into docs/")
+    parser.add_argument("--peers", type=Path, metavar="DIR", help="the folder that benchmarks.peers.pack wrote")
     arguments = parser.parse_args()
     parts = arguments.parts or PARTS
     if unknown := set(parts) - set(PARTS):
         parser.error(f"unknown part: {', '.join(sorted(unknown))}")
+    if arguments.peers and not (arguments.peers / bundle.ARCHIVE).is_file():
+        parser.error(f"--peers: expected a folder with {bundle.ARCHIVE}, got {arguments.peers}")
     if arguments.from_json:
         results = {
             part: result for part, result in json.loads(arguments.from_json.read_text()).items() if part in parts
@@ -58,6 +61,8 @@ def main():
     elif not torch.cuda.is_available():
         parser.error("the benchmarks need a GPU")
     else:
+        if arguments.peers:
+            bundle.install(arguments.peers)
         results = measure(parts, arguments.json)
     if arguments.docs:
         report.update_manual(results)

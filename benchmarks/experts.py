@@ -8,8 +8,9 @@ from safe_ragged import ClampedSwiGLU, moe_experts
 from tests.support import data
 from tests.support.accuracy import assert_agree
 
-from . import peers
 from .layers import LAYERS, n_copies, randn, random_weights
+from .peers.transformers import transformers_batched, transformers_grouped
+from .peers.upstream import upstream_layer
 from .timing import compare_device_us
 
 CASES = [(layer, n_tokens) for layer in LAYERS for n_tokens in (1, 64, 1024, 8192)]
@@ -33,7 +34,7 @@ def _runs(key, call):
 def contenders(layer, ids, copies):
     """Lists of calls by (contender, variant), one call for each set of weights."""
     x, weights = randn(len(ids), layer.hidden), randn(*ids.shape).softmax(1)
-    upstream = functools.partial(peers.upstream_layer, logits=randn(len(ids), layer.n_experts))
+    upstream = functools.partial(upstream_layer, logits=randn(len(ids), layer.n_experts))
     calls = {}
     for k_major in (True, False):
         shapes = (layer.hidden, 2 * layer.inner), (layer.inner, layer.hidden)
@@ -43,9 +44,9 @@ def contenders(layer, ids, copies):
             variant = functools.partial(upstream, constraints={"split_k": split_k})
             functions["upstream", k_major, split_k] = variant, ids.int()
         if k_major:
-            functions["transformers", "grouped_mm"] = peers.transformers_grouped, ids
+            functions["transformers", "grouped_mm"] = transformers_grouped, ids
             if len(ids) == 1:
-                functions["transformers", "batched_mm"] = peers.transformers_batched, ids
+                functions["transformers", "batched_mm"] = transformers_batched, ids
         for key, (function, its_ids) in functions.items():
             calls[key] = [functools.partial(function, x, its_ids, weights, *matrices) for matrices in sets]
             if key[0] == "upstream" and key[2] != 1 and not _runs(key, calls[key][0]):

@@ -23,9 +23,17 @@ class Layer(NamedTuple):
         waits = torch.empty(n_tokens, self.n_experts, device="cuda").exponential_()
         return (waits * (skew * torch.randn_like(waits[0])).exp()).argsort(1)[:, : self.k].contiguous()
 
-    def weight_bytes(self, ids):
-        """Of the experts that `ids` hit, in bfloat16."""
-        return len(ids.unique()) * 3 * self.hidden * self.inner * 2
+    def weight_bytes(self, ids, bits=16):
+        """Of the experts that `ids` hit, with `bits` for each weight."""
+        return len(ids.unique()) * 3 * self.hidden * self.inner * bits / 8
+
+    def rotating_ids(self, n_tokens, bits):
+        """Sets of ids that keep one set of weights out of L2: one routing, moved on each time to the next experts."""
+        ids = self.random_ids(n_tokens)
+        hit, ranks = ids.unique(return_inverse=True)
+        experts = torch.randperm(self.n_experts, device=ids.device)
+        turns = range(n_copies(self.weight_bytes(ids, bits)))
+        return [experts[(ranks + turn * len(hit)) % self.n_experts] for turn in turns]
 
     def roofline_us(self, ids):
         """The larger of the time for the arithmetic and the time to read the weights, for one forward pass."""
@@ -38,6 +46,7 @@ LAYERS = [
     Layer("gpt-oss-20b", 32, 4, 2880, 2880),
     Layer("Granite-1B", 32, 8, 1024, 512),
 ]
+MIXTRAL = Layer("Mixtral", 8, 2, 4096, 14336)
 
 
 def randn(*shape, scale=1.0):

@@ -26,7 +26,8 @@ def run_in_processes(jobs: Sequence[Callable[[], object]]) -> list[bool]:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     n_workers = max(min(len(jobs), (os.cpu_count() or 2) - 1, 15), 1)
     with ProcessPoolExecutor(n_workers, mp_context=multiprocessing.get_context("spawn")) as pool:
-        errors = list(pool.map(_attempt, jobs))
+        futures = [pool.submit(_attempt, job) for job in jobs]
+        errors = [future.exception() or future.result() for future in futures]  # native code can kill its process
     for job, error in zip(jobs, errors, strict=True):
         if error:
             print(f"failed: {getattr(job, 'args', job)}: {error}", file=sys.stderr)

@@ -15,6 +15,11 @@ def _cell(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
+def print_row(row):
+    """At once, so that a run that is cut short leaves its figures."""
+    print("; ".join(f"{name}: {_cell(value)}" for name, value in row.items() if _cell(value)), flush=True)
+
+
 def table(result):
     """`result` has the `rows`, and the `machine` that they were measured on."""
     names = list(dict.fromkeys(name for row in result["rows"] for name in row))

@@ -7,15 +7,15 @@ import torch
 from safe_ragged import moe_experts
 from tests.support.accuracy import assert_agree
 
-from . import peers
 from .experts import ids_for
 from .layers import LAYERS, randn, random_weights
+from .peers.transformers import transformers_grouped
 from .timing import compare_device_us
 
 CASES = [*((layer, 8192) for layer in LAYERS), (LAYERS[2], "layer_2")]
 FUNCTIONS = {
     "ours": torch.compile(moe_experts, fullgraph=True, dynamic=False),
-    "transformers": peers.transformers_grouped,
+    "transformers": transformers_grouped,
 }
 
 
