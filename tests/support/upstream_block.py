@@ -64,7 +64,7 @@ def ogs_routing(logits, k):
     chosen = tk.topk.topk(logits, k)
     order = chosen.mask_metadata
     slots, rows = order.col_sorted_indx, order.row_sorted_indx
-    metadata = tk.tensor.make_ragged_tensor_metadata(order.col_sum, len(slots))
+    metadata = tk.tensor.make_ragged_tensor_metadata(order.col_sum, slots.shape[0])
     data = MATMUL.RoutingData(chosen.vals.flatten()[slots], metadata.slice_sizes, logits.shape[1], k, metadata)
     return data, MATMUL.GatherIndx(slots, rows), MATMUL.ScatterIndx(rows, slots)
 
