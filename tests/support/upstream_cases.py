@@ -96,11 +96,10 @@ def accumulating():
 
 
 def ragged_inner():
-    if HAS_OGS:
-        slices = {"inner_routing_data": MATMUL.InnerRoutingData(routing_data(), block_k=16)}
-    else:
-        slices = dict.fromkeys(("a_ragged_metadata", "b_ragged_metadata"), metadata_of())
-    return dense(randn(32, ROWS), randn(ROWS, N), precision_config=WITHOUT_SPLIT_K, **slices)
+    if HAS_OGS:  # which needs each slice of one operand padded to its blocks
+        inner = MATMUL.InnerRoutingData(routing_data(), block_k=16, x_is_padded=True)
+        return dense(randn(32, 64), randn(ROWS, N), precision_config=WITHOUT_SPLIT_K, inner_routing_data=inner)
+    return dense(randn(32, ROWS), randn(ROWS, N), a_ragged_metadata=metadata_of(), b_ragged_metadata=metadata_of())
 
 
 def with_upstream_metadata():
