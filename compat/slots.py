@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from safe_ragged.checks import FLOATS, INTEGERS, check_count, check_devices, check_size, check_tensor
+from safe_ragged.checks import FLOATS, INTEGERS, check_count, check_devices, check_size, check_tensor, is_exporting
 from safe_ragged.dispatch import is_plain_eager, needs_grad
 from safe_ragged.formats import MAX_ROWS, MAX_TOPK_EXPERTS
 from safe_ragged.routing import Routing, choose_experts, route, topk_route
@@ -161,5 +161,7 @@ def bit_words(ids: Tensor, row_indx: Tensor, n_experts: int) -> Tensor:
     counted = ids != torch.cat([ids.new_full((n_tokens, 1), -1), ids[:, :-1]], dim=1)
     bits = torch.where(counted, 1 << (ids % WORD_BITS), 0)
     words = ids.new_zeros(((n_experts + WORD_BITS - 1) // WORD_BITS, (n_tokens + 31) // 32 * 32))
-    words = words.scatter_add(0, (ids.clamp(min=0) // WORD_BITS).T, bits.T)
-    return words.int().view(torch.uint32).T[:n_tokens]
+    words = words.scatter_add(0, (ids.clamp(min=0) // WORD_BITS).T, bits.T).int()
+    if not is_exporting():  # an export keeps unused results too, and PyTorch 2.11 cannot save a uint32
+        words = words.view(torch.uint32)
+    return words.as_strided((n_tokens, words.shape[0]), (1, words.shape[1]))

@@ -207,13 +207,15 @@ def test_the_metadata_is_served_where_only_that_imports(upstream, install, tmp_p
         compat.reduce(torch.ones(1, 1, 1), 0)
 
 
-def test_a_copy_that_is_entered_later_under_upstreams_name_is_found(upstream, install, tmp_path):
-    """As vLLM does with the one in its wheel."""
+@pytest.mark.parametrize("entered", [True, False])
+def test_a_copy_that_imports_itself_by_upstreams_name(entered, upstream, install, tmp_path):
+    """As the one in vLLM's wheel, before and after vLLM has entered it under that name."""
     shutil.copytree(upstream.__path__[0], tmp_path / "server" / installation.PACKAGE)
     install()
     assert compat.status().generation is None
     try:
-        sys.modules[installation.PACKAGE] = importlib.import_module("server.triton_kernels")
+        if entered:
+            sys.modules[installation.PACKAGE] = importlib.import_module("server.triton_kernels")
         compat.patch("server.triton_kernels")
         assert compat.status().generation is not None
         module = importlib.import_module("triton_kernels.topk")
