@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from safe_ragged.operators import define
+from safe_ragged.checks import check_memory, may_be_freed
 
 from . import upstream
 from .description import parse, rebuild
@@ -60,6 +60,8 @@ def _transient_scratch(release: Release, device: torch.device) -> Iterator[None]
 
 
 def _call_upstream(function: str, description: str, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+    for tensor in filter(may_be_freed, tensors):
+        check_memory(f"an argument of {function}", tensor)
     release, name, arguments, copies = _prepare(function, description, tensors, sizes)
     with _transient_scratch(release, tensors[0].device):
         return release.run(name, arguments) + copies
@@ -76,4 +78,7 @@ def _no_gradient(ctx: Any, *grads: Any) -> None:
     raise NotImplementedError("there is no gradient through a kernel of upstream's in a compiled or exported graph")
 
 
-define("call_upstream", _call_upstream, _call_upstream_fake, _no_gradient)
+# Not through `operators.define`, which takes no list of tensors.
+_operator = torch.library.custom_op("safe_ragged::call_upstream", _call_upstream, mutates_args=())
+_operator.register_fake(_call_upstream_fake)
+_operator.register_autograd(_no_gradient)

@@ -272,6 +272,16 @@ def test_what_cannot_be_honoured_is_named(message, fullgraph, launches):
     assert launches == []
 
 
+def test_weights_whose_memory_was_freed_are_refused(launches):
+    compiled, arguments = compiler("aot_eager")(matmul), ragged()
+    compiled(arguments)
+    launches.clear()
+    arguments[B].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=f"an argument of {NAME}"):
+        compiled(arguments)
+    assert launches == []
+
+
 def test_parameters_are_served_without_grad_mode(launches):
     with torch.no_grad():
         result = compiler("aot_eager")(matmul)(ragged(**{B: torch.nn.Parameter(randn(4, K, N))}))
