@@ -43,7 +43,7 @@ def check_projection(
         projection = Projection(_frozen(w.values), bias, format_for(w.scheme), _frozen(w.scales), w.zero_points)
     else:
         check_tensor(w_name, w, ("slices", "in", "out"), (x.dtype,))
-        projection = Projection(w, bias)
+        projection = Projection(w, bias, DENSE)  # Dynamo in PyTorch 2.11 cannot fill in that default
     if bias is not None:
         check_tensor(bias_name, bias, ("slices", "out"), (x.dtype,))
         check_size(bias_name, bias, 0, w.shape[0], f"as in {w_name}")

@@ -10,7 +10,7 @@ from . import few_tokens, small_batch
 
 def suits_decode(x: Tensor, expert_ids: Tensor, up: Projection, down: Projection) -> bool:
     """The projection down relies on the wait of the one up, so that must not be empty."""
-    return up.shape[2] > 0 and (few_tokens.suits(expert_ids, up) or small_batch.suits(x, expert_ids, up))
+    return up.shape[2] > 0 and (few_tokens.suits(expert_ids, up, down) or small_batch.suits(x, expert_ids, up))
 
 
 def decode(
@@ -22,9 +22,10 @@ def decode(
     expert_map: Tensor | None,
     gate: Gate,
 ) -> Tensor:
-    """The whole forward pass, in two or three launches."""
-    project = few_tokens.slot_matmul if few_tokens.suits(expert_ids, up) else small_batch.batch_matmul
+    """The whole forward pass, in two or three launches, and one more for each rounding of rows."""
+    by_slot = few_tokens.suits(expert_ids, up, down)
+    project = few_tokens.slot_matmul if by_slot else small_batch.batch_matmul
     hidden, _ = project(x, up, expert_ids, expert_map, gate)
-    if few_tokens.suits_token(expert_ids, down):
+    if by_slot and few_tokens.suits_token(expert_ids, down):
         return few_tokens.token_matmul(hidden, down, weights, expert_ids, expert_map)
     return combine(*project(hidden, down, expert_ids, expert_map, None), weights)

@@ -13,8 +13,9 @@ from torch import Tensor
 from ...formats import Gate
 from ...weights import Projection
 from ..gemm.gates import gated, pairing_of
+from ..gemm.stacks import load_stack
 from ..gemm.tiles import Tiles, choose_tiles, is_k_major
-from ..gemm.weights import kernel_weights, load_bias, load_stack, weight_columns
+from ..gemm.weights import kernel_weights, load_bias, weight_columns
 from ..runtime import cdiv, empty, launch, power_of_two
 from ..runtime.dependent import await_inputs
 from ..slots import id_scalars, load_experts
@@ -149,7 +150,7 @@ def suits_token(expert_ids: Tensor, down: Projection) -> bool:
     return n_tokens == 1 and k <= 8 and is_k_major(down.values) and is_small
 
 
-def suits(expert_ids: Tensor, up: Projection) -> bool:
-    """Whether so few slots share an expert that reading its weights for each of them costs least."""
-    n_slots = expert_ids.numel()
-    return 0 < n_slots <= 64 and (expert_ids.shape[0] == 1 or 4 * n_slots <= up.shape[0])
+def suits(expert_ids: Tensor, up: Projection, down: Projection) -> bool:
+    """Whether the weights are dense, and so few slots share an expert that reading them for each costs least."""
+    n_slots, is_dense = expert_ids.numel(), up.scales is None and down.scales is None
+    return is_dense and 0 < n_slots <= 64 and (expert_ids.shape[0] == 1 or 4 * n_slots <= up.shape[0])

@@ -14,6 +14,7 @@ from ...formats import Gate
 from ...weights import Projection
 from ..gemm.gates import gated
 from ..gemm.product import product_arguments, tile_product
+from ..gemm.rounding import round_rows
 from ..gemm.tiles import Tiles, choose_tiles
 from ..runtime import cdiv, launch, power_of_two
 from ..runtime.dependent import await_inputs
@@ -26,7 +27,8 @@ def batch_matmul_kernel(
     Out, RowOf, X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, alpha, limit,
     Ids, Map, token_stride, rank_stride, map_stride, map_length, n_experts, n_tokens,
     K: tl.constexpr, K_PADDED: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GATE: tl.constexpr,
-    PAIRING: tl.constexpr, EVEN_K: tl.constexpr, PRECISION: tl.constexpr, K_MAJOR: tl.constexpr, OVERLAP: tl.constexpr,
+    PAIRING: tl.constexpr, EVEN_K: tl.constexpr, PRECISION: tl.constexpr, K_MAJOR: tl.constexpr, PACKING: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """With a gate, `X` has a row for each token. Without, it has one for each slot, and `RowOf` is written."""
     if GATE is not None:
@@ -47,7 +49,7 @@ def batch_matmul_kernel(
         n = column * (BN if GATE is None else BN // 2)
         total = tile_product(
             X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, 0, 0, rows if GATE is None else tokens, is_row,
-            expert, n, BN, BK, PAIRING, EVEN_K, PRECISION, K_MAJOR, False,
+            expert, n, BN, BK, PAIRING, EVEN_K, PRECISION, K_MAJOR, PACKING, False,
         )  # fmt: skip
         if GATE is not None:
             total = gated(total, alpha, limit, GATE, PAIRING)
@@ -68,6 +70,7 @@ def batch_matmul(
     (n_tokens, k), (n_experts, _, width) = expert_ids.shape, projection.shape
     height = power_of_two(n_tokens, 16)
     tiles = tiles or choose_tiles("gated_batch" if gate else "batch", projection, height * n_experts)
+    x = round_rows(x, projection.format)
     out, row_indx = slot_outputs(x, projection, expert_ids, gate)
     arguments, constants = product_arguments(x, projection, gate, tiles)
     launch(

@@ -11,20 +11,26 @@ from ...formats import Gate
 from ...weights import Projection
 from .gates import pairing_of
 from .operands import multiply, precision
+from .packed import packing_of
 from .tiles import Tiles
-from .weights import copy_tile, kernel_weights, load_bias, load_stack, weight_columns, weight_descriptor
+from .weights import copy_tile, kernel_weights, load_bias, load_tile, weight_columns, weight_descriptor
 
 
 def product_arguments(
-    x: Tensor, projection: Projection, gate: Gate | None, tiles: Tiles
+    x: Tensor, projection: Projection, gate: Gate | None, tiles: Tiles, transposed: bool = False
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """For a kernel that calls `tile_product`: its arguments from `Matrices` to `limit`, and its constants."""
-    (_, n_in, width), pairing = projection.shape, pairing_of(gate)
+    """For a kernel that calls `tile_product`: its arguments from `Matrices` to `limit`, and its constants.
+
+    Only packed matrices are `transposed` here. Dense ones have a view for that.
+    """
+    n_in, width = projection.shape[:0:-1] if transposed else projection.shape[1:]
+    pairing = pairing_of(gate)
     descriptor = weight_descriptor(projection, pairing == "halves", tiles)
     arguments = descriptor, kernel_weights(projection), *x.stride(), n_in, width // 2 if gate else width
     constants = dict(
         BN=tiles.n, BK=tiles.k, GATE=gate.kind if gate else None, PAIRING=pairing,
         EVEN_K=n_in > 0 and n_in % tiles.k == 0, PRECISION=precision(x), K_MAJOR=projection.values.stride(2) != 1,
+        PACKING=packing_of(projection, tiles.n if transposed else tiles.k, transposed),
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return (*arguments, *(gate[1:] if gate else (0.0, 0.0))), constants
@@ -34,7 +40,7 @@ def product_arguments(
 def tile_product(
     X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, start, height, sources, is_row, expert, n,
     BN: tl.constexpr, BK: tl.constexpr, PAIRING: tl.constexpr, EVEN_K: tl.constexpr, PRECISION: tl.constexpr,
-    K_MAJOR: tl.constexpr, X_TMA: tl.constexpr,
+    K_MAJOR: tl.constexpr, PACKING: tl.constexpr, X_TMA: tl.constexpr,
 ):  # fmt: skip
     """`[rows, BN]` in float32, with the bias, for the `weight_columns` of `n`.
 
@@ -62,7 +68,7 @@ def tile_product(
         else:
             x = tl.load(Rows + ks.to(tl.int64)[None, :] * x_k_stride, is_row[:, None] & is_k[None, :], other=0)
         if Matrices is None:
-            tile = load_stack(w.matrices, expert, ks[:, None], columns[None, :], is_k[:, None] & is_column[None, :])
+            tile = load_tile(w, expert, k, ks, is_k, n, columns, is_column, n_in, n_out, x.dtype, EVEN_K, PACKING)
         else:
             tile = copy_tile(Matrices, expert, k, 2 * n if PAIRING == "interleaved" else n, K_MAJOR)
         if TWO_PRODUCTS:

@@ -15,6 +15,7 @@ from ..runtime.dependent import await_inputs
 from .gates import gated
 from .operands import halves, locate
 from .product import product_arguments, tile_product
+from .rounding import round_rows
 from .tiles import Tiles, choose_tiles, grid_size
 
 
@@ -32,7 +33,7 @@ def matmul_kernel(
     Out, Pre, X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, alpha, limit,
     Gather, Sizes, Offs, Schedule, n_matrices, max_blocks, n_rows, n_sources,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GATE: tl.constexpr, PAIRING: tl.constexpr,
-    EVEN_K: tl.constexpr, PRECISION: tl.constexpr, K_MAJOR: tl.constexpr, GROUP: tl.constexpr,
+    EVEN_K: tl.constexpr, PRECISION: tl.constexpr, K_MAJOR: tl.constexpr, PACKING: tl.constexpr, GROUP: tl.constexpr,
     PERSISTENT: tl.constexpr, FLATTEN: tl.constexpr, X_TMA: tl.constexpr, OUT_TMA: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """`n_out` is the width of `Out`. With a gate, `w` and `Pre` have twice that, and a tile has `BN // 2` outputs."""
@@ -72,7 +73,7 @@ def matmul_kernel(
             is_row = (sources >= 0) & (sources < n_sources)
         total = tile_product(
             X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, start, height, sources, is_row, expert, n,
-            BN, BK, PAIRING, EVEN_K, PRECISION, K_MAJOR, X_TMA,
+            BN, BK, PAIRING, EVEN_K, PRECISION, K_MAJOR, PACKING, X_TMA,
         )  # fmt: skip
         left, right = halves(total)
         if GATE is None:
@@ -98,6 +99,7 @@ def _run(
     gather: Tensor | None,
     gate: Gate | None,
     tiles: Tiles,
+    transposed: bool = False,
 ) -> None:
     (n_rows, n_out), n_matrices, half = out.shape, projection.shape[0], tiles.n // 2
     if n_matrices == 0:
@@ -109,7 +111,7 @@ def _run(
     x_tma = tiles.tma > 0 and gather is None and suits_tma(x)
     out_tma = tiles.tma > 1 and out.dtype == x.dtype and suits_tma(out) and n_out >= half
     outputs = [ragged_descriptor(t, tiles.m, half) if out_tma and t is not None else t for t in (out, pre)]
-    arguments, constants = product_arguments(x, projection, gate, tiles)
+    arguments, constants = product_arguments(x, projection, gate, tiles, transposed)
     launch(
         matmul_kernel, (grid_size(max_blocks * cdiv(n_out, half if gate else tiles.n), tiles, x), 1),
         *outputs, ragged_descriptor(x, tiles.m, tiles.k) if x_tma else x, *arguments,
@@ -134,8 +136,8 @@ def matmul(
     out = empty(x, (n_rows, projection.shape[2]), dtype)
     if zero_rest:
         rows.zero_rest(out, slices)
-    tiles = tiles or choose_tiles("matmul" if gather is None else "gathered", projection, n_rows)
-    _run(out, None, x, projection, slices, gather, None, tiles)
+    tiles = tiles or choose_tiles("matmul" if gather is None else "gathered", projection, n_rows, x.dtype)
+    _run(out, None, round_rows(x, projection.format), projection, slices, gather, None, tiles)
     return out
 
 
@@ -149,7 +151,15 @@ def input_gradient(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Return `[rows, in]`: each slice of `grad[gather]` times its expert's transposed matrix."""
-    return matmul(grad, Projection(projection.values.mT), slices, gather, zero_rest=zero_rest, dtype=dtype)
+    if projection.scales is None:
+        return matmul(grad, Projection(projection.values.mT), slices, gather, zero_rest=zero_rest, dtype=dtype)
+    n_rows = (grad if gather is None else gather).shape[0]
+    out = empty(grad, (n_rows, projection.shape[1]), dtype)
+    if zero_rest:
+        rows.zero_rest(out, slices)
+    tiles = choose_tiles("transposed", projection, n_rows, grad.dtype)
+    _run(out, None, grad, projection._replace(bias=None), slices, gather, None, tiles, transposed=True)
+    return out
 
 
 def gated_matmul(
@@ -168,5 +178,6 @@ def gated_matmul(
     if save:
         pre = empty(x, (n_rows, width))
         rows.zero_rest(pre, slices)  # it leaves the operator
-    _run(out, pre, x, projection, slices, gather, gate, tiles or choose_tiles("gated", projection, n_rows))
+    tiles = tiles or choose_tiles("gated", projection, n_rows, x.dtype)
+    _run(out, pre, round_rows(x, projection.format), projection, slices, gather, gate, tiles)
     return out, pre

@@ -37,7 +37,10 @@ class Problem(NamedTuple):
     """What tiles are tuned for."""
 
     kernel: str
-    """Sorted: "matmul", "gathered", "gated", "weight_grad". Others: "[gated_]batch", "[gated_|summed_]decode"."""
+    """Sorted: "matmul", "gathered", "gated", "weight_grad", and for packed matrices "transposed".
+
+    Others: "[gated_]batch", "[gated_|summed_]decode".
+    """
     format: str
     """Either "dense16" or "dense32", by the bits of an element, or else the name of a packed format."""
     k_major: bool
@@ -53,6 +56,15 @@ def _tables() -> dict[str, list[tuple[Problem, Tiles]]]:
     return {name: [(Problem(*problem), Tiles(*tiles)) for problem, tiles in table] for name, table in tables.items()}
 
 
+def _portable_packed(problem: Problem) -> Tiles:
+    """A step reads at least one 32-byte sector of each stored row, and a tall tile shares the work of decoding."""
+    if problem.rows <= 24:
+        return Tiles(16, 64, 64 if problem.format == "fp8" or problem.kernel == "transposed" else 128, 4, 3)
+    if problem.rows <= 96:
+        return Tiles(16 if problem.kernel.endswith("batch") else 64, 64, 64, 4, 3)
+    return Tiles(128, 128, 64, 8, 2)
+
+
 def _portable(problem: Problem) -> Tiles:
     """Tiles that fit the 64 KiB of shared memory of the smallest GPU."""
     # It overlaps the kernel before, so the tuner cannot time it alone.
@@ -60,6 +72,8 @@ def _portable(problem: Problem) -> Tiles:
         return Tiles(1, 4, 512, 4, 1) if problem.n_in <= 512 else Tiles(1, 8, 256, 8, 1)
     if problem.kernel.endswith("decode"):
         return Tiles(1, 16, 256, 4, 1) if problem.k_major else Tiles(1, 64, 64, 4, 1)
+    if not problem.format.startswith("dense"):
+        return _portable_packed(problem)
     if problem.kernel.endswith("batch"):
         return Tiles(16, 64, 64, 4, 3)
     if problem.format == "dense32":
@@ -83,16 +97,20 @@ def is_k_major(w: Tensor) -> bool:
     return w.stride(1) == 1 and w.stride(2) != 1
 
 
-def describe(kernel: str, projection: Projection, n_rows: int) -> Problem:
-    """The problem of running `kernel` over `n_rows` rows."""
+def describe(kernel: str, projection: Projection, n_rows: int, dtype: torch.dtype | None = None) -> Problem:
+    """The problem of running `kernel` over `n_rows` rows, whose `dtype` only packed matrices do not tell."""
     (n_experts, n_in, n_out), w = projection.shape, projection.values
     rows = next((bucket for bucket in ROW_BUCKETS if n_rows <= bucket * n_experts), 2 * ROW_BUCKETS[-1])
-    return Problem(kernel, f"dense{8 * w.element_size()}", is_k_major(w), rows, n_in, n_out)
+    if projection.scales is None:
+        return Problem(kernel, f"dense{8 * w.element_size()}", is_k_major(w), rows, n_in, n_out)
+    # In float32 the product bounds a tile, and the format does not.
+    name = "dense32" if dtype == torch.float32 else projection.format.name
+    return Problem(kernel, name, kernel != "transposed", rows, n_in, n_out)
 
 
-def choose_tiles(kernel: str, projection: Projection, n_rows: int) -> Tiles:
+def choose_tiles(kernel: str, projection: Projection, n_rows: int, dtype: torch.dtype | None = None) -> Tiles:
     """The tiles of the nearest tuned problem, or portable ones."""
-    return _lookup(hardware(projection.values).table, describe(kernel, projection, n_rows))
+    return _lookup(hardware(projection.values).table, describe(kernel, projection, n_rows, dtype))
 
 
 def grid_size(n_tiles: int, tiles: Tiles, x: Tensor) -> int:

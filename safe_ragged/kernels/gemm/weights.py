@@ -2,35 +2,42 @@
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ...weights import Projection
 from ..runtime import Descriptor, suits_tma, whole_descriptor
+from .packed import unpack
+from .stacks import Stack, load_stack
 from .tiles import Tiles
 
 
-class Stack(NamedTuple):
-    """One array for each expert, indexed by a column of the output, `n`, and a step of the sum, `k`."""
-
-    start: Tensor
-    expert_stride: int
-    k_stride: int
-    n_stride: int
-
-
 class Weights(NamedTuple):
-    """A projection as one argument of a kernel."""
+    """A projection as one argument of a kernel. Its format is a constant, a `Packing`."""
 
     matrices: Stack
     bias: Stack | None
+    scales: Stack | None = None
+    zero_points: Stack | None = None
+
+
+def _packed_stack(stored: Any) -> Stack | None:
+    """Of `[experts, out, in]`. Before compute capability 8.9, Triton refuses even a pointer to e4m3."""
+    if stored is None:
+        return None
+    if stored.dtype == torch.float8_e4m3fn:
+        stored = stored.view(torch.uint8)
+    return Stack(stored, stored.stride(0), stored.stride(2), stored.stride(1))
 
 
 def kernel_weights(projection: Projection) -> Weights:
     values, bias = projection.values, projection.bias
     biases = None if bias is None else Stack(bias, bias.stride(0), 0, bias.stride(1))
-    return Weights(Stack(values, *values.stride()), biases)
+    if projection.scales is None:
+        return Weights(Stack(values, *values.stride()), biases)
+    stacks: Any = map(_packed_stack, (values, projection.scales, projection.zero_points))
+    return Weights(next(stacks), biases, *stacks)
 
 
 def weight_descriptor(projection: Projection, in_halves: bool, tiles: Tiles) -> Descriptor | None:
@@ -38,7 +45,7 @@ def weight_descriptor(projection: Projection, in_halves: bool, tiles: Tiles) -> 
     w, half = projection.values, tiles.n // 2
     (n_experts, n_in, width), k_major = w.shape, w.stride(2) != 1
     stored: Any = w.mT if k_major else w
-    if not tiles.tma or not suits_tma(stored):
+    if not tiles.tma or projection.scales is not None or not suits_tma(stored):
         return None
     if k_major and in_halves:
         strides = w.stride(0), width // 2 * w.stride(2), w.stride(2), 1
@@ -69,10 +76,21 @@ def weight_columns(n, n_out, BN: tl.constexpr, PAIRING: tl.constexpr):
 
 
 @triton.jit
-def load_stack(stack, expert, ks, columns, mask):
-    """The elements at indices that broadcast together, and 0 where `mask` is false. `columns` is 64-bit."""
-    Columns = stack.start + expert.to(tl.int64) * stack.expert_stride + columns * stack.n_stride
-    return tl.load(Columns + ks.to(tl.int64) * stack.k_stride, mask=mask, other=0)
+def load_tile(
+    w, expert, k, ks, is_k, n, columns, is_column, n_in, n_out, DTYPE: tl.constexpr, EVEN_K: tl.constexpr,
+    PACKING: tl.constexpr,
+):  # fmt: skip
+    """`[BK, BN]` of the matrices: the steps `ks`, which start at `k`, of the `weight_columns` of `n`."""
+    if PACKING is None:
+        tile = load_stack(w.matrices, expert, ks[:, None], columns[None, :], is_k[:, None] & is_column[None, :])
+    else:
+        if PACKING.transposed:
+            tile = unpack(w, expert, ks.to(tl.int64), is_k, n, n_out, columns.shape[0], PACKING).to(DTYPE)
+        else:
+            tile = unpack(w, expert, columns, is_column, k, None if EVEN_K else n_in, ks.shape[0], PACKING).to(DTYPE).T
+        if not EVEN_K:  # the rows are zero there, but a block's scale could make the product NaN
+            tile = tl.where(is_k[:, None], tile, tl.zeros_like(tile))
+    return tile
 
 
 @triton.jit

@@ -4,7 +4,7 @@ A launcher allocates with `empty` and launches with `launch`. `replayed` runs it
 whose sizes are `Late` numbers, and from then on calls Triton's C launcher for every size that takes the same branches.
 """
 
-from .descriptors import Descriptor, ragged_descriptor, suits_tma, whole_descriptor
+from .descriptors import Descriptor, is_aligned, ragged_descriptor, suits_tma, whole_descriptor
 from .device import hardware
 from .launching import cdiv, empty, launch, power_of_two, strides
 from .replay import replayed
@@ -14,6 +14,7 @@ __all__ = [
     "cdiv",
     "empty",
     "hardware",
+    "is_aligned",
     "launch",
     "power_of_two",
     "ragged_descriptor",

@@ -32,6 +32,11 @@ class Descriptor:
         return hopper.TensorDescriptor(*fields, self.layout)
 
 
+def is_aligned(x: Tensor) -> bool:
+    """Whether `x` starts on a 16-byte boundary."""
+    return x.is_aligned() if isinstance(x, StandIn) else x.data_ptr() % 16 == 0
+
+
 def suits_tma(x: Tensor) -> bool:
     """Whether TMA can address `x`: a dense last dimension, and all else on 16-byte boundaries."""
     *outer, last = x.stride()
@@ -39,7 +44,7 @@ def suits_tma(x: Tensor) -> bool:
         last == 1
         and all(stride > 0 and stride * x.element_size() % 16 == 0 for stride in outer)
         and all(0 < size <= 2**30 for size in x.shape)
-        and (x.is_aligned() if isinstance(x, StandIn) else x.data_ptr() % 16 == 0)
+        and is_aligned(x)
     )
 
 

@@ -92,6 +92,13 @@ class StandIn:
         shape, strides = ((*values[:-2], values[-1], values[-2]) for values in (self.shape, self.strides))
         return self._view(shape, strides, self.offset)
 
+    def view(self, dtype: torch.dtype) -> StandIn:
+        """The bytes of a stack of matrices as another dtype."""
+        if len(self.shape) != 3 or self.offset != 0:
+            raise NotImplementedError("only a whole stack is recorded in another dtype")
+        whole = self.tensor().view(dtype)
+        return StandIn(self.recording, self.memory, whole, tuple(whole.shape), whole.stride())
+
     def contiguous(self) -> StandIn:
         if self.strides != dense_strides(self.shape):
             raise NotImplementedError("a copy is not recorded")
