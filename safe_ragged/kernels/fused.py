@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..formats import Gate, Slices, layout_for_rows
 from ..weights import Projection
+from . import hopper
 from .decoding import decode, suits_decode
 from .gemm.gates import gate_backward
 from .gemm.ragged import gated_matmul, input_gradient, matmul
@@ -40,7 +41,9 @@ def experts(
     save: bool,
 ) -> tuple[Tensor, Tensor]:
     pre = None
-    if not save and suits_decode(x, expert_ids, up, down):
+    if not save and hopper.suits(x, expert_ids, up, down, gate):
+        out = hopper.experts(x, expert_ids, weights, up, down, expert_map, gate)
+    elif not save and suits_decode(x, expert_ids, up, down):
         out = decode(x, expert_ids, weights, up, down, expert_map, gate)
     else:
         slices, gather_indx, row_indx = sort(expert_ids, up.shape[0], expert_map)

@@ -19,8 +19,9 @@ from tests.support.ahead_of_time import GPUS, compile_only  # noqa: E402
 
 
 def all_kernel_names():
+    """Without Hopper's, which test_hopper.py compiles."""
     found = pkgutil.walk_packages(safe_ragged.kernels.__path__, "safe_ragged.kernels.")
-    modules = [importlib.import_module(module.name) for module in found]
+    modules = [importlib.import_module(module.name) for module in found if ".hopper" not in module.name]
     return {name for module in modules for name in vars(module) if name.endswith("_kernel")}
 
 

@@ -1,0 +1,97 @@
+"""FP8 for very few slots: one matrix-vector product for each, as in `decoding.few_tokens`.
+
+A tile of the main loop spans a whole block of the activation, so a few slots would reach only some of the SMs. Here
+each program rounds its row for itself, which also saves a launch.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...formats import Gate
+from ...weights import Projection
+from ..decoding.few_tokens import slot_outputs
+from ..gemm.gates import gated
+from ..gemm.packed import scale_value
+from ..gemm.rounding import scale_for_e4m3
+from ..gemm.tiles import Tiles
+from ..gemm.weights import kernel_weights
+from ..runtime import cdiv, launch
+from ..runtime.dependent import await_inputs
+from ..slots import id_scalars, load_experts
+from .pipeline import row_pointers
+
+
+@gluon.jit(do_not_specialize=["map_length", "n_experts"])
+def fp8_slot_kernel(
+    Out, RowOf, X, w, Ids, Map, token_stride, rank_stride, map_stride, map_length, n_experts, row_stride, k_stride,
+    alpha, limit, K: gl.constexpr, N_IN: gl.constexpr, N_OUT: gl.constexpr, BN: gl.constexpr, BLOCKS: gl.constexpr,
+    GATE: gl.constexpr, POWER_OF_TWO: gl.constexpr, LAYOUT: gl.constexpr, OVERLAP: gl.constexpr,
+):  # fmt: skip
+    """A step is `[BN, BLOCKS, 128]`, and `BLOCKS` of 128 divide `N_IN`. Arguments are as for `slot_matmul_kernel`."""
+    if GATE is not None:
+        await_inputs(OVERLAP)
+    slot = gl.program_id(1)
+    expert = load_experts(Ids, Map, token_stride, rank_stride, map_stride, map_length, slot, slot >= 0, n_experts, K)
+    WIDTH: gl.constexpr = BN if GATE is None else BN // 2
+    lanes, n = gl.arange(0, BN, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT))), gl.program_id(0) * WIDTH
+    rows = gl.minimum(n + lanes % WIDTH, N_OUT - 1) + lanes // WIDTH * N_OUT
+    ROW: gl.constexpr = gl.SliceLayout(0, LAYOUT)
+    ks = (
+        128 * gl.arange(0, BLOCKS, gl.SliceLayout(1, ROW))[:, None] + gl.arange(0, 128, gl.SliceLayout(0, ROW))[None, :]
+    )
+    Values = row_pointers(w.matrices, expert, rows)[:, None][:, :, None] + ks[None, :, :]
+    blocks = gl.arange(0, BLOCKS, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))
+    Scales = row_pointers(w.scales, expert, rows // 128)[:, None] + blocks[None, :]
+    kept = expert >= 0
+    coming = gl.load(Values, mask=kept), gl.load(Scales, mask=kept)
+    if GATE is None:  # the projection up has waited for the ids, so the first step is read while that still runs
+        await_inputs(OVERLAP)
+        gl.store(RowOf + slot, gl.where(kept, slot, -1), mask=n == 0)
+
+    if kept:
+        Row = X + (slot if GATE is None else slot // K).to(gl.int64) * row_stride
+        sums = gl.zeros(
+            [BN, BLOCKS, 8],
+            gl.float32,
+            gl.BlockedLayout([1, 1, 1], LAYOUT.threads_per_warp, LAYOUT.warps_per_cta, [2, 1, 0]),
+        )
+        for k in range(0, N_IN, 128 * BLOCKS):
+            row = gl.load(Row + (k + ks).to(gl.int64) * k_stride)
+            codes, scales = coming
+            ahead = k + 128 * BLOCKS
+            coming = gl.load(Values + ahead, mask=ahead < N_IN), gl.load(Scales + ahead // 128, mask=ahead < N_IN)
+            row, row_scales = scale_for_e4m3(row, POWER_OF_TWO)
+            row = row.to(gl.float8e4nv).to(gl.float32)
+            products = codes.to(gl.float8e4nv, bitcast=True).to(gl.float32) * row[None, :, :]
+            own = gl.sum(products.reshape([BN, BLOCKS, 8, 16]), 3)  # within a thread
+            factors = scale_value(scales)[:, :, None] * row_scales[None, :, :]
+            sums += gl.convert_layout(own, sums.type.layout, True) * gl.convert_layout(factors, sums.type.layout, True)
+        total = gl.convert_layout(gl.sum(gl.sum(sums, 2), 1), rows.type.layout, True)
+        if w.bias is not None:
+            total += gl.load(row_pointers(w.bias, expert, rows)).to(gl.float32)
+        if GATE is not None:
+            total = gl.convert_layout(total, gl.BlockedLayout([BN], [32], [gl.num_warps()], [0]))
+            total = gated(total.reshape([1, BN]), alpha, limit, GATE, "halves").reshape([WIDTH])
+        outputs = n + gl.arange(0, WIDTH, total.type.layout)
+        gl.store(Out + slot.to(gl.int64) * N_OUT + outputs, total.to(Out.dtype.element_ty), mask=outputs < N_OUT)
+
+
+def slot_matmul(
+    x: Tensor, projection: Projection, expert_ids: Tensor, expert_map: Tensor | None, gate: Gate | None, tiles: Tiles
+) -> tuple[Tensor, Any]:
+    """As `few_tokens.slot_matmul`, except that a dropped slot's row is not written."""
+    (n_experts, n_in, width), blocks = projection.shape, tiles.k // 128
+    out, row_indx = slot_outputs(x, projection, expert_ids, gate)
+    in_warp, warps = min(blocks, 4), min(cdiv(blocks, 4), tiles.warps)
+    layout = gl.BlockedLayout([1, 1, 16], [4 // in_warp, in_warp, 8], [tiles.warps // warps, warps, 1], [2, 1, 0])
+    launch(
+        fp8_slot_kernel, (cdiv(width, tiles.n), expert_ids.numel()), out, row_indx, x, kernel_weights(projection),
+        expert_ids, expert_map, *id_scalars(expert_ids, expert_map), n_experts, *x.stride(),
+        *(gate[1:] if gate else (0.0, 0.0)), K=expert_ids.shape[1], N_IN=n_in, N_OUT=out.shape[1], BN=tiles.n,
+        BLOCKS=blocks, GATE=gate.kind if gate else None, POWER_OF_TWO=projection.format.input_power_of_two,
+        LAYOUT=layout, follows=gate is None, num_warps=tiles.warps,
+    )  # fmt: skip
+    return out, row_indx

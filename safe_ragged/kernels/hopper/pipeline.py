@@ -1,0 +1,151 @@
+"""Hopper's main loop: a persistent, warp-specialised matmul that a format completes with its `consume` function.
+
+One warp copies tiles of rows and of packed weights into a ring of stages, with TMA. One or two warp groups multiply
+them. The weights of a tile come as two sides: gate and linear, or without a gate just two runs of outputs. A `Variant`
+is all that a kernel is compiled for.
+"""
+
+from typing import NamedTuple
+
+import triton
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.tools.ragged_tma import to_ragged_indices
+
+from ..gemm.operands import locate
+from ..rows import slice_span
+
+if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8):
+    tma_load, tma_store = tma.async_copy_global_to_shared, tma.async_copy_shared_to_global
+else:
+    tma_load, tma_store = tma.async_load, tma.async_store
+
+
+class Variant(NamedTuple):
+    format: str
+    block_out: int
+    block_in: int
+    power_of_two: bool
+    """Whether the scales of rounded rows are powers of two."""
+    is_float16: bool
+    gate: str | None
+    pairing: str
+    n_in: int
+    n_out: int
+    """The width of the result, after the gate."""
+    m: int
+    n: int
+    """A tile of the result is `m` by `n`, and is summed in `steps` of `k`."""
+    k: int
+    steps: int
+    tiles_n: int
+    side: int
+    """The outputs on each side of a tile. They come in `boxes` copies, of `box` outputs each."""
+    boxes: int
+    box: int
+    consumers: int
+    stages: int
+    consumer_registers: int
+
+
+class Blocks(NamedTuple):
+    """The blocks of rows, from the library's own sort. Unsorted, a block is one slot, and its entry is its expert."""
+
+    schedule: Tensor
+    sizes: Tensor | None = None
+    offs: Tensor | None = None
+    block_offs: Tensor | None = None
+
+
+@gluon.jit
+def find_tile(work, tile, P: gl.constexpr):
+    """A tile's expert, first row, row count and first column. A dropped slot has no rows."""
+    blocks, n_blocks, n_rows = work
+    block, column = locate(tile, n_blocks, P.tiles_n, 8)
+    entry = gl.load(blocks.schedule + block)
+    if blocks.sizes is None:
+        expert, start, height = entry, block, (entry >= 0).to(gl.int32)
+    else:
+        expert, skipped = entry & 0xFFFF, ((entry >> 16) & 0xFFFF) * P.m
+        size = gl.minimum(gl.load(blocks.sizes + expert) - skipped, P.m)
+        start, height = slice_span(gl.load(blocks.offs + expert) + skipped, size, n_rows)
+    return expert, start, height, column * P.n
+
+
+@gluon.jit
+def weight_rows(n, lanes, SIDE: gl.constexpr, P: gl.constexpr):
+    """Which of an expert's outputs these lanes of one side hold, in the tile from column `n` on. Clamped to exist."""
+    if P.pairing == "none":
+        rows = gl.minimum(n + SIDE * P.side + lanes, P.n_out - 1)
+    elif P.pairing == "halves":
+        rows = gl.minimum(n + lanes, P.n_out - 1) + SIDE * P.n_out
+    else:
+        rows = 2 * gl.minimum(n + lanes, P.n_out - 1) + SIDE
+    return rows
+
+
+@gluon.jit
+def row_pointers(stack, expert, rows):
+    return stack.start + expert.to(gl.int64) * stack.expert_stride + rows.to(gl.int64) * stack.n_stride
+
+
+@gluon.jit
+def add_biases(first, second, w, expert, n, lanes, P: gl.constexpr):
+    """To the two sides of a tile, `[rows, lanes]`."""
+    if w.bias is not None:
+        first += gl.load(row_pointers(w.bias, expert, weight_rows(n, lanes, 0, P))).to(gl.float32)[None, :]
+        second += gl.load(row_pointers(w.bias, expert, weight_rows(n, lanes, 1, P))).to(gl.float32)[None, :]
+    return first, second
+
+
+@gluon.jit
+def _prefetch_scales(w, expert, n, P: gl.constexpr):
+    """The consumers load the scales themselves. Running ahead of them, this brings them into L2."""
+    CODE: gl.constexpr = "prefetch.global.L2 [$1]; prefetch.global.L2 [$2]; mov.b32 $0, 0;"
+    LAST: gl.constexpr = (P.n_in - 1) // P.block_in
+    lanes = gl.arange(0, P.side if P.block_out == 1 else 32, gl.BlockedLayout([1], [32], [1], [0]))
+    for side in gl.static_range(2):
+        Scales = row_pointers(w.scales, expert, weight_rows(n, lanes, side, P) // P.block_out)
+        gl.inline_asm_elementwise(CODE, "=r,l,l", [Scales, Scales + LAST], gl.int32, False, 1)
+
+
+@gluon.jit
+def produce(X, Matrices, w, ring, work, P: gl.constexpr):
+    rows, weights, full, empty = ring
+    STEP: gl.constexpr = Matrices.block_type.shape[1]
+    stage, phase = 0, 1
+    for tile in range(gl.program_id(0), work[1] * P.tiles_n, gl.num_programs(0)):
+        expert, start, height, n = find_tile(work, tile, P)
+        # Interleaved, a row of the descriptor has a gate's weights and then its linear partner's.
+        first = expert * (2 * P.n_out if P.pairing == "halves" else P.n_out) + n
+        DOWN: gl.constexpr = P.side if P.pairing == "none" else P.n_out if P.pairing == "halves" else 0
+        RIGHT: gl.constexpr = P.n_in * STEP // P.k if P.pairing == "interleaved" else 0
+        if height > 0:
+            _prefetch_scales(w, expert, n, P)
+            for step in range(P.steps):
+                mbarrier.wait(empty.index(stage), phase)
+                barrier = full.index(stage)
+                mbarrier.expect(barrier, X.block_type.nbytes + 2 * P.boxes * Matrices.block_type.nbytes)
+                for i in gl.static_range(2 * P.boxes):
+                    at = [first + i // 2 * P.box + i % 2 * DOWN, step * STEP + i % 2 * RIGHT]
+                    tma_load(Matrices, at, barrier, weights.index(stage * (2 * P.boxes) + i))
+                tma_load(X, [start, step * P.k], barrier, rows.index(stage))
+                stage, phase = next_stage(stage, phase, P)
+
+
+@gluon.jit
+def next_stage(stage, phase, P: gl.constexpr):
+    wraps = stage == P.stages - 1
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def store_tile(Out, buffer, tile, start, height, row, column):
+    """Write `tile` from `row` of a block on. The `ragged_descriptor` clips it to the block and to the width."""
+    tma.store_wait(0)
+    buffer.store(tile.to(Out.dtype).reshape(buffer.shape))
+    fence_async_shared()
+    outer, middle, inner = to_ragged_indices(start, height, row)
+    tma_store(Out, [outer, middle, inner, column], buffer)
