@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from . import reference
-from .formats import Gate, RoutingTensors
+from .formats import Gate, Groups, RoutingTensors
 from .weights import Projection
 
 Gradients = tuple[Tensor | None, ...]
@@ -34,14 +34,30 @@ class Backend(Protocol):
     def route(self, expert_ids: Tensor, n_experts: int, expert_map: Tensor | None) -> RoutingTensors: ...
 
     def topk(
-        self, logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None
+        self,
+        logits: Tensor,
+        k: int,
+        sigmoid: bool,
+        normalize: bool,
+        bias: Tensor | None,
+        scale: float,
+        groups: Groups | None,
     ) -> tuple[Tensor, Tensor]: ...
 
     def topk_route(
-        self, logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None
+        self,
+        logits: Tensor,
+        k: int,
+        sigmoid: bool,
+        normalize: bool,
+        bias: Tensor | None,
+        scale: float,
+        groups: Groups | None,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]: ...
 
-    def topk_backward(self, grad: Tensor, logits: Tensor, ids: Tensor, sigmoid: bool, normalize: bool) -> Tensor: ...
+    def topk_backward(
+        self, grad: Tensor, logits: Tensor, ids: Tensor, sigmoid: bool, normalize: bool, scale: float
+    ) -> Tensor: ...
 
     def ragged_matmul(
         self, x: Tensor, projection: Projection, sizes: Tensor, offs: Tensor, gather: Tensor | None

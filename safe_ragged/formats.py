@@ -83,6 +83,15 @@ def empty_routing(n_tokens: int, k: int, n_experts: int, empty: Callable[..., Te
     return base, scatter_indx, gather_indx, row_indx
 
 
+class Groups(NamedTuple):
+    """A limit on the choice of experts: a token keeps to its best `k` groups, each of `size` consecutive experts."""
+
+    size: int
+    k: int
+    top2: bool
+    """Whether a group's score is the sum of its two best. Otherwise it is its best."""
+
+
 class Slices(NamedTuple):
     """The part of the metadata that a matmul reads."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,11 +12,15 @@ from torch import Tensor
 from .backend import backend_for
 from .checks import INTEGERS, check_count, check_devices, check_size, check_tensor, floats_for
 from .dispatch import can_skip_operator
-from .formats import MAX_ROWS, MAX_SLICES, MAX_TOPK_EXPERTS, empty_routing
+from .formats import MAX_ROWS, MAX_SLICES, MAX_TOPK_EXPERTS, Groups, empty_routing
 from .metadata import RaggedTensorMetadata, metadata_from_base
 from .operators import define
 
 Score = Literal["softmax", "sigmoid"]
+GroupScore = Literal["top2", "max"]
+
+# The defaults of `n_groups`, `k_groups`, `group_score` and `scale`, which need no check.
+_PLAIN = (1, None, "top2", 1.0)
 
 # Kernels round the slot count up to their blocks in 32 bits.
 MAX_SLOTS = MAX_ROWS + 1 - 2**20
@@ -93,8 +98,26 @@ def route(expert_ids: Tensor, n_experts: int, *, expert_map: Tensor | None = Non
     return _routing(n_experts, *run(expert_ids, n_experts, expert_map))
 
 
-def _topk(logits: Tensor, k: int, score: str, normalize: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    return backend_for(logits).topk(logits, k, score == "sigmoid", normalize, bias)
+def _groups(logits: Tensor, n_groups: int, k_groups: int, group_score: str) -> Groups | None:
+    if k_groups == n_groups:
+        return None
+    size = logits.shape[1] // n_groups
+    return Groups(size, k_groups, group_score == "top2" and size > 1)
+
+
+def _topk(
+    logits: Tensor,
+    k: int,
+    score: str,
+    normalize: bool,
+    bias: Tensor | None,
+    scale: float = 1.0,
+    n_groups: int = 1,
+    k_groups: int = 1,
+    group_score: str = "top2",
+) -> tuple[Tensor, Tensor]:
+    groups = _groups(logits, n_groups, k_groups, group_score)
+    return backend_for(logits).topk(logits, k, score == "sigmoid", normalize, bias, scale, groups)
 
 
 def _topk_fake(logits: Tensor, k: int, *options: Any) -> tuple[Tensor, ...]:
@@ -102,17 +125,28 @@ def _topk_fake(logits: Tensor, k: int, *options: Any) -> tuple[Tensor, ...]:
 
 
 def _topk_route(
-    logits: Tensor, k: int, score: str, normalize: bool, bias: Tensor | None
+    logits: Tensor,
+    k: int,
+    score: str,
+    normalize: bool,
+    bias: Tensor | None,
+    scale: float = 1.0,
+    n_groups: int = 1,
+    k_groups: int = 1,
+    group_score: str = "top2",
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    return backend_for(logits).topk_route(logits, k, score == "sigmoid", normalize, bias)
+    groups = _groups(logits, n_groups, k_groups, group_score)
+    return backend_for(logits).topk_route(logits, k, score == "sigmoid", normalize, bias, scale, groups)
 
 
 def _topk_route_fake(logits: Tensor, k: int, *options: Any) -> tuple[Tensor, ...]:
     return *_topk_fake(logits, k), *empty_routing(logits.shape[0], k, logits.shape[1], logits.new_empty)
 
 
-def _topk_backward(grad: Tensor, logits: Tensor, expert_ids: Tensor, score: str, normalize: bool) -> Tensor:
-    return backend_for(logits).topk_backward(grad, logits, expert_ids, score == "sigmoid", normalize)
+def _topk_backward(
+    grad: Tensor, logits: Tensor, expert_ids: Tensor, score: str, normalize: bool, scale: float = 1.0
+) -> Tensor:
+    return backend_for(logits).topk_backward(grad, logits, expert_ids, score == "sigmoid", normalize, scale)
 
 
 def _topk_backward_fake(grad: Tensor, logits: Tensor, *others: Any) -> Tensor:
@@ -120,15 +154,16 @@ def _topk_backward_fake(grad: Tensor, logits: Tensor, *others: Any) -> Tensor:
 
 
 def _save_topk(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    logits, _, ctx.score, ctx.normalize, _ = inputs
+    logits, _, score, normalize, _, scale, *_ = inputs
+    ctx.options, ctx.n_inputs = (score, normalize, scale), len(inputs)
     ctx.save_for_backward(logits, output[1])
     ctx.set_materialize_grads(False)
 
 
 def _topk_gradients(ctx: Any, grad: Tensor | None, *unused: Any) -> tuple[Tensor | None, ...]:
     if grad is not None:
-        grad = torch.ops.safe_ragged.topk_backward(grad, *ctx.saved_tensors, ctx.score, ctx.normalize)
-    return grad, None, None, None, None
+        grad = torch.ops.safe_ragged.topk_backward(grad, *ctx.saved_tensors, *ctx.options)
+    return grad, *[None] * (ctx.n_inputs - 1)
 
 
 define("topk", _topk, _topk_fake, _topk_gradients, _save_topk)
@@ -142,7 +177,30 @@ def check_score(score: str) -> None:
         raise ValueError(f"score: expected 'softmax' or 'sigmoid', got {score!r}")
 
 
-def _topk_arguments(logits: Tensor, k: int, score: str, normalize: bool, bias: Tensor | None) -> tuple[Any, ...]:
+def check_groups_and_scale(
+    n_experts: int, k: int, n_groups: int, k_groups: int | None, group_score: str, scale: float
+) -> tuple[float, int, int, str]:
+    """Return these options as the operators take them."""
+    n_groups = check_count("n_groups", n_groups, 1, n_experts)
+    if n_experts % n_groups:
+        raise ValueError(f"n_groups: expected a divisor of the {n_experts} experts, got {n_groups}")
+    k_groups = n_groups if k_groups is None else check_count("k_groups", k_groups, 1, n_groups)
+    if k_groups * (n_experts // n_groups) < k:
+        raise ValueError(
+            f"k_groups: expected groups that hold k = {k} experts, got {k_groups} of {n_experts // n_groups}"
+        )
+    if group_score not in ("top2", "max"):
+        raise ValueError(f"group_score: expected 'top2' or 'max', got {group_score!r}")
+    if isinstance(scale, bool) or not isinstance(scale, (float, int, numbers.Real)):
+        raise TypeError(f"scale: expected a number, got {type(scale).__name__}")
+    if not 0 < scale < 1e38:
+        raise ValueError(f"scale: expected a positive, finite number, got {scale}")
+    return float(scale), n_groups, k_groups, group_score
+
+
+def _topk_arguments(
+    logits: Tensor, k: int, score: str, normalize: bool, bias: Tensor | None, *options: Any
+) -> tuple[Any, ...]:
     check_tensor("logits", logits, ("tokens", "experts"), floats_for(logits))
     n_experts = check_count("logits.shape[1], the expert count", logits.shape[1], 1, MAX_TOPK_EXPERTS)
     k = check_count("k", k, 1, n_experts)
@@ -153,19 +211,39 @@ def _topk_arguments(logits: Tensor, k: int, score: str, normalize: bool, bias: T
         check_size("bias", bias, 0, n_experts, "the expert count")
         check_devices("logits", logits, bias=bias)
         bias = bias.detach()
-    return logits, k, score, bool(normalize), bias
+    is_plain = type(options[3]) is float and options == _PLAIN
+    options = () if is_plain else check_groups_and_scale(n_experts, k, *options)
+    return logits, k, score, bool(normalize), bias, *options
 
 
 def choose_experts(
-    logits: Tensor, k: int, *, score: Score = "softmax", normalize: bool = True, bias: Tensor | None = None
+    logits: Tensor,
+    k: int,
+    *,
+    score: Score = "softmax",
+    normalize: bool = True,
+    bias: Tensor | None = None,
+    n_groups: int = 1,
+    k_groups: int | None = None,
+    group_score: GroupScore = "top2",
+    scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """`topk_route` without the sort."""
-    arguments = _topk_arguments(logits, k, score, normalize, bias)
+    arguments = _topk_arguments(logits, k, score, normalize, bias, n_groups, k_groups, group_score, scale)
     return (_topk if can_skip_operator(logits, bias) else torch.ops.safe_ragged.topk)(*arguments)
 
 
 def topk_route(
-    logits: Tensor, k: int, *, score: Score = "softmax", normalize: bool = True, bias: Tensor | None = None
+    logits: Tensor,
+    k: int,
+    *,
+    score: Score = "softmax",
+    normalize: bool = True,
+    bias: Tensor | None = None,
+    n_groups: int = 1,
+    k_groups: int | None = None,
+    group_score: GroupScore = "top2",
+    scale: float = 1.0,
 ) -> tuple[Tensor, Tensor, Routing]:
     """Choose each token's best `k` experts, and sort the slots by expert.
 
@@ -176,6 +254,10 @@ def topk_route(
         normalize: Scale each token's weights so that they sum to 1.
         bias: `[experts]`, added to the scores for the choice but not for the weights. It gets no gradient,
             and an expert whose logit is -inf comes last whatever its bias.
+        n_groups: Split the experts into this many groups of consecutive ids. It must divide the expert count.
+        k_groups: Choose only within each token's best `k_groups` groups. By default, within all.
+        group_score: What ranks the groups: the sum of a group's two best scores, or its best. `bias` counts.
+        scale: Multiply the weights by this, after `normalize`.
 
     Returns:
         The weights, `[tokens, k]` in the logits' dtype and differentiable in them; the int32 expert ids,
@@ -185,7 +267,7 @@ def topk_route(
     >>> weights, expert_ids.tolist()
     (tensor([[0.7311, 0.2689]]), [[4, 3]])
     """
-    arguments = _topk_arguments(logits, k, score, normalize, bias)
+    arguments = _topk_arguments(logits, k, score, normalize, bias, n_groups, k_groups, group_score, scale)
     run = _topk_route if can_skip_operator(logits, bias) else torch.ops.safe_ragged.topk_route
     weights, expert_ids, *tensors = run(*arguments)
     return weights, expert_ids, _routing(logits.shape[1], *tensors)

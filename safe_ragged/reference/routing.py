@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-from ..formats import RoutingTensors
+from ..formats import Groups, RoutingTensors
 from .metadata import make_metadata
 from .rows import wide
 
@@ -46,31 +46,58 @@ def _weights(logits: Tensor, ids: Tensor, sigmoid: bool, normalize: bool) -> Ten
     return (logits.sigmoid() if sigmoid else logits.softmax(1)).gather(1, ids)
 
 
-def topk(logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Return the weights and int32 ids of each token's best `k` experts, both `[tokens, k]`."""
-    values = ranking = wide(logits)
-    if bias is not None:
-        ranking = (values.sigmoid() if sigmoid else values.softmax(1)) + bias.to(values.dtype)
-        ranking = torch.where(values == -torch.inf, values, ranking)  # no bias lifts a masked expert
+def _biased_scores(logits: Tensor, sigmoid: bool, bias: Tensor | None) -> Tensor:
+    """-inf where the logit is: no bias lifts a masked expert."""
+    scores = logits.sigmoid() if sigmoid else logits.softmax(1)
+    return torch.where(logits == -torch.inf, logits, scores if bias is None else scores + bias.to(logits.dtype))
+
+
+def _best(ranking: Tensor, k: int) -> Tensor:
+    """The columns of each row's `k` highest. Ties go to the lower, and NaN is highest."""
     # A GPU sorts by bits, where the signs of NaN and of zero would count.
     ranking = torch.where(ranking.isnan(), torch.nan, ranking + 0.0)
-    ids = ranking.argsort(dim=1, descending=True, stable=True)[:, :k].contiguous()
-    return _weights(values, ids, sigmoid, normalize).to(logits.dtype), ids.int()
+    return ranking.argsort(dim=1, descending=True, stable=True)[:, :k].contiguous()
+
+
+def _in_best_groups(values: Tensor, groups: Groups) -> Tensor:
+    """`[tokens, groups.k * groups.size]`: the ids, in rising order, of the experts in each token's best groups."""
+    members = torch.where(values.isnan(), torch.inf, values).unflatten(1, (-1, groups.size))
+    best = members.topk(1 + groups.top2).values
+    scores = best[..., 0]
+    if groups.top2:
+        scores = scores + best[..., 1].masked_fill(best[..., 1] == -torch.inf, 0)  # a masked expert adds nothing
+    first = _best(scores, groups.k).sort().values * groups.size
+    return (first[:, :, None] + torch.arange(groups.size, device=values.device)).flatten(1)
+
+
+def topk(
+    logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None, scale: float, groups: Groups | None
+) -> tuple[Tensor, Tensor]:
+    """Return the weights and int32 ids of each token's best `k` experts, both `[tokens, k]`."""
+    values = wide(logits)
+    ranking = values if bias is None else _biased_scores(values, sigmoid, bias)
+    if groups is None:
+        ids = _best(ranking, k)
+    else:
+        allowed = _in_best_groups(_biased_scores(values, sigmoid, bias) if groups.top2 else ranking, groups)
+        ids = allowed.gather(1, _best(ranking.gather(1, allowed), k))
+    weights = _weights(values, ids, sigmoid, normalize)
+    return (weights if scale == 1 else weights * scale).to(logits.dtype), ids.int()
 
 
 def topk_route(
-    logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None
+    logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None, scale: float, groups: Groups | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the results of `topk`, then those of `route`."""
-    weights, ids = topk(logits, k, sigmoid, normalize, bias)
+    weights, ids = topk(logits, k, sigmoid, normalize, bias, scale, groups)
     return weights, ids, *route(ids, logits.shape[1], None)
 
 
-def topk_backward(grad: Tensor, logits: Tensor, ids: Tensor, sigmoid: bool, normalize: bool) -> Tensor:
+def topk_backward(grad: Tensor, logits: Tensor, ids: Tensor, sigmoid: bool, normalize: bool, scale: float) -> Tensor:
     """Return the gradient of the logits from that of the weights."""
     values, ids = wide(logits), ids.long()
     weights = _weights(values, ids, sigmoid, normalize)
-    chosen = wide(grad) * weights  # the gradient of the weights' logarithms
+    chosen = wide(grad) * scale * weights  # the gradient of the weights' logarithms
     total = chosen.sum(1, keepdim=True)
     if normalize:
         chosen = chosen - weights * total

@@ -4,7 +4,7 @@ import functools
 
 from torch import Tensor
 
-from ...formats import RoutingTensors, empty_routing
+from ...formats import Groups, RoutingTensors, empty_routing
 from ..runtime import empty, replayed
 from . import sort_bits, sort_large, sort_small
 from .choice import launch_topk, new_choice
@@ -26,10 +26,10 @@ def route(expert_ids: Tensor, n_experts: int, expert_map: Tensor | None) -> Rout
 
 @replayed
 def topk_route(
-    logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None
+    logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None, scale: float, groups: Groups | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the results of `topk`, then those of `route`."""
-    choice = new_choice(logits, k, sigmoid, normalize, bias)
+    choice = new_choice(logits, k, sigmoid, normalize, bias, scale, groups)
     outputs = empty_routing(choice.n_tokens, choice.k, choice.n_experts, functools.partial(empty, logits))
     if sort_small.suits_fused(choice):
         sort_small.choose_and_sort(outputs, choice)

@@ -1,4 +1,4 @@
-"""Top-k over each token's logits, and its gradient. A token's row lives in registers."""
+"""Top-k over each token's logits, and its gradient."""
 
 from typing import Any, NamedTuple
 
@@ -7,68 +7,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...formats import Groups
 from ..runtime import cdiv, empty, launch, power_of_two, replayed, strides
 from ..runtime.dependent import await_inputs
-
-# A float16 or bfloat16 value leaves these low bits of a float32 free, and the expert's id goes there.
-_ID_MASK = tl.constexpr(2**13 - 1)
-
-
-@triton.jit
-def _softmax(x):
-    exponentials = tl.exp(x - tl.max(x, 1, keep_dims=True))
-    return exponentials / tl.sum(exponentials, 1, keep_dims=True)
-
-
-@triton.jit
-def _log_scores(x, SIGMOID: tl.constexpr):
-    """Up to a constant. Normalising in logarithms lets scores too small for float32 still sum to 1."""
-    if SIGMOID:
-        x = tl.where(x > 0, 0.0, x) - tl.log(1 + tl.exp(-tl.abs(x)))
-    return x
-
-
-@triton.jit
-def _ordered(x):
-    """Unsigned keys in the order of `x`, all above 0. The two zeros tie, and NaN is highest."""
-    bits = x.to(tl.uint32, bitcast=True)
-    keys = tl.where(x < 0, 0x80000000 - (bits & 0x7FFFFFFF), bits | 0x80000000)
-    return tl.where(x != x, 0xFFFFE000, keys).to(tl.uint32)
-
-
-@triton.jit
-def _best_ids(ranking, N_EXPERTS: tl.constexpr, K: tl.constexpr, K_PADDED: tl.constexpr, PACKED: tl.constexpr):
-    """Each row's `K` highest, found in `K` rounds: their ids, `[tokens, K_PADDED]`, and their mask in `ranking`."""
-    ids = tl.arange(0, ranking.shape[1])[None, :]
-    rank = tl.arange(0, K_PADDED)[None, :]
-    keys = _ordered(ranking)
-    if PACKED:
-        keys |= (ids ^ _ID_MASK).to(tl.uint32)
-    keys = tl.where(ids < N_EXPERTS, keys, 0)
-    best = tl.zeros([ranking.shape[0], 1], tl.uint32)
-    chosen = tl.zeros([ranking.shape[0], K_PADDED], tl.int32)
-    for j in tl.range(0, K, loop_unroll_factor=min(K, 8)):
-        if PACKED:
-            # The keys differ. Subtraction wraps those below the last winner round to the top, so none is erased.
-            step = tl.max(tl.sub(keys, best, sanitize_overflow=False), 1, keep_dims=True)
-            best = tl.add(best, step, sanitize_overflow=False)
-            winner = (best & _ID_MASK).to(tl.int32) ^ _ID_MASK
-        else:
-            winner = tl.min(tl.where(keys == tl.max(keys, 1, keep_dims=True), ids, N_EXPERTS), 1, keep_dims=True)
-            keys = tl.where(ids == winner, 0, keys)
-        chosen = tl.where(rank == j, winner, chosen)
-    if PACKED:
-        taken = keys >= best
-    else:
-        taken = (keys == 0) & (ids < N_EXPERTS)
-    return chosen, taken
+from .ranking import best_experts, log_scores, softmax
 
 
 @triton.jit
 def choose(
     Weights, Ids, Logits, Bias, token_stride, expert_stride, bias_stride, first, n_tokens, stores,
     TOKENS: tl.constexpr, N_EXPERTS: tl.constexpr, E_PADDED: tl.constexpr, K: tl.constexpr, K_PADDED: tl.constexpr,
-    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
+    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, SCALE: tl.constexpr, GROUP: tl.constexpr, K_GROUPS: tl.constexpr,
+    TOP2: tl.constexpr,
 ):  # fmt: skip
     """Choose for `TOKENS` tokens from `first` on. If `stores`, write their ids and weights.
 
@@ -79,30 +29,24 @@ def choose(
     Row = Logits + tokens.to(tl.int64) * token_stride
     inside = (tokens < n_tokens) & (experts < N_EXPERTS)
     logits = tl.load(Row + experts.to(tl.int64) * expert_stride, mask=inside, other=-float("inf")).to(tl.float32)
-    if Bias is None:
-        # Both scores rise with the logit, which also tells apart scores that round to the same float.
-        PACKED: tl.constexpr = Logits.dtype.element_ty.primitive_bitwidth == 16 and E_PADDED <= _ID_MASK + 1
-        ids, taken = _best_ids(logits, N_EXPERTS, K, K_PADDED, PACKED)
-    else:
-        bias = tl.load(Bias + experts.to(tl.int64) * bias_stride, mask=experts < N_EXPERTS, other=0).to(tl.float32)
-        if SIGMOID:
-            scores = tl.sigmoid(logits)
-        else:
-            scores = _softmax(logits)
-        ranking = tl.where(logits == -float("inf"), logits, scores + bias)  # no bias lifts a masked expert
-        ids, taken = _best_ids(ranking, N_EXPERTS, K, K_PADDED, False)
+    ids, taken = best_experts(
+        logits, Row, tokens < n_tokens, Bias, expert_stride, bias_stride,
+        N_EXPERTS, K, K_PADDED, SIGMOID, GROUP, K_GROUPS, TOP2,
+    )  # fmt: skip
 
     rank = tl.arange(0, K_PADDED)[None, :]
     is_slot = (tokens < n_tokens) & (rank < K)
     if stores:
         chosen = tl.load(Row + ids.to(tl.int64) * expert_stride, mask=is_slot, other=-float("inf")).to(tl.float32)
         if NORMALIZE:
-            weights = _softmax(_log_scores(chosen, SIGMOID))
+            weights = softmax(log_scores(chosen, SIGMOID))
         elif SIGMOID:
             weights = tl.sigmoid(chosen)
         else:
             highest = tl.max(logits, 1, keep_dims=True)
             weights = tl.exp(chosen - highest) / tl.sum(tl.exp(logits - highest), 1, keep_dims=True)
+        if SCALE != 1:
+            weights *= SCALE
         tl.store(Weights + tokens * K + rank, weights, mask=is_slot)
         tl.store(Ids + tokens * K + rank, ids, mask=is_slot)
     return tl.where(is_slot, ids, -1), taken & (tokens < n_tokens)
@@ -112,12 +56,13 @@ def choose(
 def topk_kernel(
     Weights, Ids, Logits, Bias, token_stride, expert_stride, bias_stride, n_tokens,
     TOKENS: tl.constexpr, N_EXPERTS: tl.constexpr, E_PADDED: tl.constexpr, K: tl.constexpr, K_PADDED: tl.constexpr,
-    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, OVERLAP: tl.constexpr,
+    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, SCALE: tl.constexpr, GROUP: tl.constexpr, K_GROUPS: tl.constexpr,
+    TOP2: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     choose(
         Weights, Ids, Logits, Bias, token_stride, expert_stride, bias_stride, tl.program_id(0) * TOKENS, n_tokens, True,
-        TOKENS, N_EXPERTS, E_PADDED, K, K_PADDED, SIGMOID, NORMALIZE,
+        TOKENS, N_EXPERTS, E_PADDED, K, K_PADDED, SIGMOID, NORMALIZE, SCALE, GROUP, K_GROUPS, TOP2,
     )  # fmt: skip
 
 
@@ -130,6 +75,8 @@ class Choice(NamedTuple):
     bias: Tensor | None
     sigmoid: bool
     normalize: bool
+    scale: float
+    groups: Groups | None
 
     @property
     def n_tokens(self) -> int:
@@ -154,14 +101,22 @@ class Choice(NamedTuple):
 
     @property
     def constants(self) -> dict[str, Any]:
-        """`N_EXPERTS` to `NORMALIZE` of `choose`."""
-        counts = {"N_EXPERTS": self.n_experts, "E_PADDED": self.padded_experts, "K": self.k}
-        return counts | {"K_PADDED": power_of_two(self.k), "SIGMOID": self.sigmoid, "NORMALIZE": self.normalize}
+        """`N_EXPERTS` to `TOP2` of `choose`."""
+        size, k_groups, top2 = self.groups or (self.n_experts, 1, False)
+        return {
+            "N_EXPERTS": self.n_experts, "E_PADDED": self.padded_experts, "K": self.k, "K_PADDED": power_of_two(self.k),
+            "SIGMOID": self.sigmoid, "NORMALIZE": self.normalize, "SCALE": self.scale,
+            "GROUP": size, "K_GROUPS": k_groups, "TOP2": top2,
+        }  # fmt: skip
 
 
-def new_choice(logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None) -> Choice:
+def new_choice(
+    logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None, scale: float, groups: Groups | None
+) -> Choice:
     shape = logits.shape[0], int(k)
-    return Choice(empty(logits, shape), empty(logits, shape, torch.int32), logits, bias, sigmoid, normalize)
+    return Choice(
+        empty(logits, shape), empty(logits, shape, torch.int32), logits, bias, sigmoid, normalize, scale, groups
+    )
 
 
 def _row_tiles(n_tokens: int, padded_experts: int) -> tuple[int, int]:
@@ -179,9 +134,11 @@ def launch_topk(choice: Choice) -> None:
 
 
 @replayed
-def topk(logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+def topk(
+    logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None, scale: float, groups: Groups | None
+) -> tuple[Tensor, Tensor]:
     """Return the weights and int32 ids of each token's best `k` experts, both `[tokens, k]`."""
-    choice = new_choice(logits, k, sigmoid, normalize, bias)
+    choice = new_choice(logits, k, sigmoid, normalize, bias, scale, groups)
     launch_topk(choice)
     return choice.weights, choice.ids
 
@@ -190,7 +147,7 @@ def topk(logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | 
 def topk_backward_kernel(
     Out, Grad, Ids, Logits, token_stride, expert_stride, n_tokens,
     TOKENS: tl.constexpr, N_EXPERTS: tl.constexpr, E_PADDED: tl.constexpr, K: tl.constexpr,
-    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
+    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, SCALE: tl.constexpr,
 ):  # fmt: skip
     tokens = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
     experts = tl.arange(0, E_PADDED)[None, :]
@@ -203,14 +160,16 @@ def topk_backward_kernel(
         hit = experts == tl.load(Ids + tokens * K + j, mask=tokens < n_tokens, other=0)
         grad = tl.where(hit, tl.load(Grad + tokens * K + j, mask=tokens < n_tokens, other=0).to(tl.float32), grad)
         chosen |= hit
+    if SCALE != 1:
+        grad *= SCALE
 
     if SIGMOID and not NORMALIZE:
         result = grad * tl.sigmoid(logits)
     else:
         if NORMALIZE:
-            weights = _softmax(tl.where(chosen, _log_scores(logits, SIGMOID), -float("inf")))
+            weights = softmax(tl.where(chosen, log_scores(logits, SIGMOID), -float("inf")))
         else:
-            weights = _softmax(logits)
+            weights = softmax(logits)
         result = weights * (grad - tl.sum(grad * weights, 1, keep_dims=True))
     if SIGMOID:
         result *= tl.sigmoid(-logits)
@@ -220,7 +179,7 @@ def topk_backward_kernel(
 
 
 @replayed
-def topk_backward(grad: Tensor, logits: Tensor, ids: Tensor, sigmoid: bool, normalize: bool) -> Tensor:
+def topk_backward(grad: Tensor, logits: Tensor, ids: Tensor, sigmoid: bool, normalize: bool, scale: float) -> Tensor:
     """Return the gradient of the logits from that of the weights."""
     n_tokens, n_experts = logits.shape
     out = empty(logits, logits.shape)
@@ -229,6 +188,6 @@ def topk_backward(grad: Tensor, logits: Tensor, ids: Tensor, sigmoid: bool, norm
     launch(
         topk_backward_kernel, (cdiv(n_tokens, tokens), 1), out, grad.contiguous(), ids.contiguous(), logits,
         *logits.stride(), n_tokens, TOKENS=tokens, N_EXPERTS=n_experts, E_PADDED=padded, K=ids.shape[1],
-        SIGMOID=sigmoid, NORMALIZE=normalize, num_warps=warps,
+        SIGMOID=sigmoid, NORMALIZE=normalize, SCALE=scale, num_warps=warps,
     )  # fmt: skip
     return out

@@ -54,13 +54,14 @@ def _split(Scratch, n_tokens, E_PADDED: tl.constexpr):
 def topk_bits_kernel(
     Scratch, Weights, Ids, Logits, Bias, token_stride, expert_stride, bias_stride, n_tokens,
     N_EXPERTS: tl.constexpr, E_PADDED: tl.constexpr, K: tl.constexpr, K_PADDED: tl.constexpr,
-    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, OVERLAP: tl.constexpr,
+    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, SCALE: tl.constexpr, GROUP: tl.constexpr, K_GROUPS: tl.constexpr,
+    TOP2: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     word, experts = tl.program_id(0), tl.arange(0, E_PADDED)
     _, taken = choose(
         Weights, Ids, Logits, Bias, token_stride, expert_stride, bias_stride, word * _WORD, n_tokens, True,
-        _WORD, N_EXPERTS, E_PADDED, K, K_PADDED, SIGMOID, NORMALIZE,
+        _WORD, N_EXPERTS, E_PADDED, K, K_PADDED, SIGMOID, NORMALIZE, SCALE, GROUP, K_GROUPS, TOP2,
     )  # fmt: skip
     # A product sums each half of the word exactly. `tl.sum` across warps meets bank conflicts, and takes microseconds.
     half, bit = tl.arange(0, 16)[:, None], tl.arange(0, _WORD)[None, :]

@@ -97,12 +97,13 @@ def topk_sort_small_kernel(
     Base, Scatter, Gather, RowOf, Weights, Ids, Logits, Bias, token_stride, expert_stride, bias_stride, n_tokens,
     sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride,
     TOKENS: tl.constexpr, N_EXPERTS: tl.constexpr, E_PADDED: tl.constexpr, K: tl.constexpr, K_PADDED: tl.constexpr,
-    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, OWN: tl.constexpr,
+    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, SCALE: tl.constexpr, GROUP: tl.constexpr, K_GROUPS: tl.constexpr,
+    TOP2: tl.constexpr, OWN: tl.constexpr,
 ):  # fmt: skip
     is_last = tl.program_id(0) == tl.num_programs(0) - 1  # one more program, which writes the weights and ids
     experts, taken = choose(
         Weights, Ids, Logits, Bias, token_stride, expert_stride, bias_stride, 0, n_tokens, is_last,
-        TOKENS, N_EXPERTS, E_PADDED, K, K_PADDED, SIGMOID, NORMALIZE,
+        TOKENS, N_EXPERTS, E_PADDED, K, K_PADDED, SIGMOID, NORMALIZE, SCALE, GROUP, K_GROUPS, TOP2,
     )  # fmt: skip
     if not is_last:
         base = Base, sizes_at, sizes_stride, offs_at, offs_stride, block_offs_at, schedule_at, schedule_stride
