@@ -1,10 +1,12 @@
 """A Mixture-of-Experts layer for one `torch.compile` graph: ragged metadata, routing and expert kernels.
 
-The names in `__all__` here, in `safe_ragged.compat` and in `safe_ragged.transformers` are the public surface.
+The names in `__all__` here, in `safe_ragged.compat`, `safe_ragged.distributed` and
+`safe_ragged.transformers` are the public surface.
 """
 
 from . import flops  # noqa: F401  (registers its formulas)
 from .activations import ClampedSwiGLU
+from .balancing import Routed
 from .buffers import PaddedLayout, Region
 from .layer import MoE
 from .matmul import ragged_matmul
@@ -27,6 +29,7 @@ __all__ = [
     "QuantizedWeights",
     "RaggedTensorMetadata",
     "Region",
+    "Routed",
     "Routing",
     "make_ragged_tensor_metadata",
     "moe_experts",

@@ -1,4 +1,4 @@
-"""The weighted sum of each token's rows, as a differentiable operator."""
+"""From tokens to their rows, and the weighted sum back, as differentiable operators."""
 
 from __future__ import annotations
 
@@ -16,6 +16,15 @@ from .routing import Routing
 def row_weights(weights: Tensor, scatter_indx: Tensor) -> Tensor:
     """`[rows]`: each row's routing weight. After the last kept row the values mean nothing."""
     return weights.reshape(-1)[scatter_indx.clamp(min=0)]
+
+
+def fill_unused(rows: Tensor, is_kept: Tensor) -> Tensor:
+    """Give a caller's function ordinary values in the rows where `is_kept`, `[rows, 1]`, is false.
+
+    Their gradient is 0, but on a row of zeros a norm's derivative is NaN, and would reach the function's parameters.
+    """
+    ramp = 0.25 + torch.arange(rows.shape[1], device=rows.device) % 7 / 14  # if the first row is not kept
+    return torch.where(is_kept, rows, torch.where(is_kept[:1], rows[:1].detach(), ramp.to(rows.dtype)))
 
 
 def _combine(rows: Tensor, weights: Tensor, scatter_indx: Tensor, gather_indx: Tensor, row_indx: Tensor) -> Tensor:
@@ -62,6 +71,36 @@ define("combine_backward", _combine_backward, _combine_backward_fake)
 
 
 def combine(rows: Tensor, weights: Tensor, routing: Routing) -> Tensor:
-    """Sum `rows`, `[tokens * k, width]`, by `weights`, `[tokens, k]`, to `[tokens, width]`."""
+    """Sum `rows`, `[rows, width]`, by `weights`, `[tokens, k]`, to `[tokens, width]`."""
     tensors = rows, weights, routing.scatter_indx, routing.gather_indx, routing.row_indx
     return (_combine if can_skip_operator(*tensors) else torch.ops.safe_ragged.combine)(*tensors)
+
+
+def _spread(x: Tensor, gather_indx: Tensor, row_indx: Tensor) -> Tensor:
+    return backend_for(x).spread(x, gather_indx, None)
+
+
+def _spread_backward(grad: Tensor, row_indx: Tensor) -> Tensor:
+    return backend_for(grad).combine(grad, row_indx, None)
+
+
+def _rows_fake(x: Tensor, indices: Tensor, *others: Tensor) -> Tensor:
+    return x.new_empty((indices.shape[0], x.shape[1]))
+
+
+def _save_spread(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[2])
+
+
+def _spread_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return torch.ops.safe_ragged.spread_backward(grad, *ctx.saved_tensors), None, None
+
+
+define("spread", _spread, _rows_fake, _spread_gradients, _save_spread)
+define("spread_backward", _spread_backward, _rows_fake)
+
+
+def spread(x: Tensor, routing: Routing) -> Tensor:
+    """`x[routing.gather_indx]`, with a backward pass that sums in a fixed order, where PyTorch's uses atomics."""
+    tensors = x, routing.gather_indx, routing.row_indx
+    return (_spread if can_skip_operator(*tensors) else torch.ops.safe_ragged.spread)(*tensors)

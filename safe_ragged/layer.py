@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from .activations import Activation, fused_gate
-from .checks import check_count, check_devices, check_local, check_memory
+from .balancing import Routed, total_counts
+from .checks import FLOATS, INTEGERS, check_count, check_devices, check_local, check_memory, check_size, check_tensor
+from .combine import fill_unused
 from .dispatch import is_plain_eager, own_shape
-from .formats import MAX_ROWS, MAX_TOPK_EXPERTS
+from .formats import MAX_ROWS, MAX_TOPK_EXPERTS, Gate
 from .moe import moe_experts
-from .routing import Score, check_score, choose_experts
+from .reference.gates import apply_gate
+from .routing import GroupScore, Score, check_groups_and_scale, check_score, choose_experts, route
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 @torch.compiler.assume_constant_result  # so that it warns while Dynamo traces, and breaks no graph
@@ -24,6 +30,26 @@ def _warn_of_rounded_bias(dtype: torch.dtype) -> None:
         "experts: load the layer in float32 and then call .to(dtype), which leaves choice_bias alone",
         stacklevel=2,
     )
+
+
+def _as_column(mask: Tensor, x: Tensor) -> Tensor:
+    """Check a caller's mask, and return it as booleans, `[tokens, 1]`."""
+    check_tensor("mask", mask, [f"x.shape[{dim}]" for dim in range(x.dim() - 1)], (torch.bool, *INTEGERS))
+    for dim in range(mask.dim()):
+        check_size("mask", mask, dim, x.shape[dim], "as in x")
+    check_devices("x", x, mask=mask)
+    return mask.bool().reshape(-1, 1)
+
+
+class WideLinear(nn.Linear):
+    """A linear map that computes in its input's dtype, whatever that of its parameters."""
+
+    @staticmethod
+    def apply_to(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return nn.functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.apply_to(input, self.weight, self.bias)
 
 
 class MoE(nn.Module):
@@ -41,6 +67,10 @@ class MoE(nn.Module):
         score: As in `topk_route`.
         normalize: As in `topk_route`.
         choice_bias: Keep a buffer `choice_bias`, `[n_experts]` of zeros, as the `bias` of `topk_route`.
+        n_groups, k_groups, group_score, scale: As in `topk_route`.
+        router_dtype: The dtype of the logits and the routing weights, under autocast too. The router's parameters keep
+            the layer's dtype.
+        shared_inner: The inner width of a shared expert, which every token takes with weight 1. 0 for none.
 
     >>> layer = MoE(hidden=16, inner=8, n_experts=4, k=2)
     >>> out, logits = layer(torch.randn(3, 5, 16), return_router_logits=True)
@@ -49,6 +79,15 @@ class MoE(nn.Module):
     """
 
     choice_bias: Tensor | None
+    # A module that an older release pickled lacks these.
+    n_groups: int = 1
+    k_groups: int | None = None
+    group_score: GroupScore = "top2"
+    scale: float = 1.0
+    router_dtype: torch.dtype | None = None
+    shared_inner: int = 0
+    exchange: Callable[..., Tensor] | None = None
+    """What stands in for `moe_experts` after `shard_experts`."""
 
     def __init__(
         self,
@@ -64,6 +103,12 @@ class MoE(nn.Module):
         score: Score = "softmax",
         normalize: bool = True,
         choice_bias: bool = False,
+        n_groups: int = 1,
+        k_groups: int | None = None,
+        group_score: GroupScore = "top2",
+        scale: float = 1.0,
+        router_dtype: torch.dtype | None = None,
+        shared_inner: int = 0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -79,20 +124,29 @@ class MoE(nn.Module):
             message = "with k=1 and normalize=True every weight is 1, so the router cannot learn from the output"
             warnings.warn(f"{message}: pass normalize=False", stacklevel=2)
         self.activation, self.score, self.normalize = activation, score, normalize
+        self.scale, self.n_groups, *_ = check_groups_and_scale(n_experts, k, n_groups, k_groups, group_score, scale)
+        self.k_groups, self.group_score = k_groups, group_score
+        if router_dtype not in (None, *FLOATS):
+            raise TypeError(f"router_dtype: expected None or one of {FLOATS}, got {router_dtype!r}")
+        self.router_dtype = router_dtype
+        self.shared_inner = check_count("shared_inner", shared_inner, 0, MAX_ROWS)
 
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         width = 2 * inner if gated else inner
-        self.router = nn.Linear(hidden, n_experts, bias=router_bias, **factory)
+        self.router = (WideLinear if router_dtype else nn.Linear)(hidden, n_experts, bias=router_bias, **factory)
         self.w_up = nn.Parameter(torch.empty(n_experts, hidden, width, **factory))
         self.w_down = nn.Parameter(torch.empty(n_experts, inner, hidden, **factory))
         self.b_up = nn.Parameter(torch.empty(n_experts, width, **factory)) if bias else None
         self.b_down = nn.Parameter(torch.empty(n_experts, hidden, **factory)) if bias else None
+        if shared_inner:
+            self.shared_up = nn.Linear(hidden, shared_inner * (width // inner), bias=bias, **factory)
+            self.shared_down = nn.Linear(shared_inner, hidden, bias=bias, **factory)
         shift = torch.empty(n_experts, device=device, dtype=torch.float32) if choice_bias else None
         self.register_buffer("choice_bias", shift)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Initialise each expert as `nn.Linear` would. The router has a `reset_parameters` of its own."""
+        """Initialise each expert as `nn.Linear` would. The router and the shared expert reset themselves."""
         for fan_in, parameters in ((self.hidden, (self.w_up, self.b_up)), (self.inner, (self.w_down, self.b_down))):
             for parameter in parameters:
                 if parameter is not None:
@@ -108,32 +162,39 @@ class MoE(nn.Module):
             self.choice_bias = before.to(self.choice_bias.device)
         return self
 
-    def forward(self, x: Tensor, *, return_router_logits: bool = False) -> Tensor | tuple[Tensor, Tensor]:
-        """Return the output, and if asked the router's logits, `[..., n_experts]`, for a balancing loss."""
-        if not isinstance(x, Tensor):
-            raise TypeError(f"x: expected a torch.Tensor, got {type(x).__name__}")
-        if x.dim() == 0 or x.shape[-1] != self.hidden:
-            raise ValueError(f"x: expected shape [..., {self.hidden}], got {list(x.shape)}")
+    def forward(
+        self, x: Tensor, *, mask: Tensor | None = None, return_router_logits: bool = False, return_routed: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor] | tuple[Tensor, Routed]:
+        """Return the output, which has the shape of `x`.
+
+        Args:
+            x: `[..., hidden]`.
+            mask: `[...]`, false or 0 for padding. Such a token may be NaN: it goes to no routed expert, gives zeros,
+                and reaches no gradient or statistic.
+            return_router_logits: Also return the logits, `[..., n_experts]`.
+            return_routed: Also return a `Routed`, which has the logits, the experts' load and the losses on them.
+        """
         w_up, choice_bias = self.w_up, self.choice_bias
-        # Before the router, whose matmul would fail on a sharded layer with no useful word.
-        if is_plain_eager(w_up):
-            check_memory("w_up", w_up)
-        else:
-            check_local("w_up", w_up)
-        check_devices("the layer", w_up, x=x)
-        if x.dtype != w_up.dtype and (x.is_meta or not torch.is_autocast_enabled(x.device.type)):
-            raise TypeError(f"x: expected {w_up.dtype}, the layer's dtype, got {x.dtype}")
-        if choice_bias is not None and choice_bias.dtype in (torch.bfloat16, torch.float16):
-            _warn_of_rounded_bias(choice_bias.dtype)
-        tokens = x.reshape(-1, self.hidden)
-        logits = shaped_logits = self.router(tokens)
-        if return_router_logits:
+        self._check(x, w_up, choice_bias)
+        if return_router_logits and return_routed:
+            raise ValueError("return_router_logits: expected False with return_routed, which has the logits, got True")
+        tokens = x if x.dim() == 2 else x.reshape(-1, self.hidden)
+        if mask is not None:
+            mask = _as_column(mask, x)
+            tokens = torch.where(mask, tokens, 0)
+        logits = shaped_logits = self._logits(tokens)
+        if return_router_logits or return_routed:
+            logits = logits if mask is None else torch.where(mask, logits, 0)
             shaped_logits = own_shape(logits, (*x.shape[:-1], self.n_experts))
             logits = shaped_logits.view(-1, self.n_experts)  # so that autograd notices a write to what it saves
         weights, expert_ids = choose_experts(
-            logits, self.k, score=self.score, normalize=self.normalize, bias=choice_bias
-        )
-        out = moe_experts(
+            logits, self.k, score=self.score, normalize=self.normalize, bias=choice_bias,
+            n_groups=self.n_groups, k_groups=self.k_groups, group_score=self.group_score, scale=self.scale,
+        )  # fmt: skip
+        if mask is not None:
+            expert_ids = torch.where(mask, expert_ids, -1)
+        experts = moe_experts if self.exchange is None else self.exchange
+        out = experts(
             tokens,
             expert_ids,
             weights,
@@ -143,8 +204,68 @@ class MoE(nn.Module):
             b_down=self.b_down,
             activation=self.activation,
         )
+        if self.shared_inner:
+            out = out + self._shared(tokens, mask)
         out = own_shape(out, x.shape)
+        if return_routed:
+            counts = route(expert_ids, self.n_experts).metadata.slice_sizes.long()
+            return out, Routed(shaped_logits, expert_ids.view(*x.shape[:-1], self.k), counts, self.score == "sigmoid")
         return (out, shaped_logits) if return_router_logits else out
+
+    def _check(self, x: Tensor, w_up: Tensor, choice_bias: Tensor | None) -> None:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"x: expected a torch.Tensor, got {type(x).__name__}")
+        if x.dim() == 0 or x.shape[-1] != self.hidden:
+            raise ValueError(f"x: expected shape [..., {self.hidden}], got {list(x.shape)}")
+        # Before the router, whose matmul would fail on a sharded layer with no useful word.
+        if is_plain_eager(w_up):
+            check_memory("w_up", w_up)
+        elif self.exchange is None:
+            check_local("w_up", w_up)
+        check_devices("the layer", w_up, x=x)
+        if x.dtype != w_up.dtype and (x.is_meta or not torch.is_autocast_enabled(x.device.type)):
+            raise TypeError(f"x: expected {w_up.dtype}, the layer's dtype, got {x.dtype}")
+        if choice_bias is not None and choice_bias.dtype in (torch.bfloat16, torch.float16):
+            _warn_of_rounded_bias(choice_bias.dtype)
+
+    def _logits(self, tokens: Tensor) -> Tensor:
+        router = self.router
+        if self.router_dtype is None:
+            is_wider = (
+                tokens.dtype.itemsize == 2 and getattr(getattr(router, "weight", None), "dtype", None) == torch.float32
+            )
+            return router(tokens.float() if is_wider else tokens)  # as after `layer.router.float()`
+        if tokens.is_meta:
+            return router(tokens.to(self.router_dtype))
+        with torch.autocast(tokens.device.type, enabled=False):
+            return router(tokens.to(self.router_dtype))
+
+    def _shared(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
+        pre, activation = self.shared_up(tokens), self.activation
+        if isinstance(activation, str):
+            hidden = apply_gate(pre, Gate(activation))
+        else:
+            hidden = activation(pre if mask is None else fill_unused(pre, mask))
+        out = self.shared_down(hidden.to(pre.dtype))
+        return out if mask is None else torch.where(mask, out, 0)
+
+    @torch.no_grad()
+    def update_choice_bias(self, counts: Tensor, rate: float = 1e-3, *, group: ProcessGroup | None = None) -> None:
+        """Balance without a loss, as DeepSeek-V3 does: move each expert's bias by `rate` towards the mean load.
+
+        Call it once for each step, after the last backward pass. The host does not wait.
+
+        Args:
+            counts: `[n_experts]`: `Routed.counts`, summed over the step's micro-batches.
+            rate: The size of the move.
+            group: Sum `counts` over this process group, so that all of its ranks keep the same bias.
+        """
+        bias = self.choice_bias
+        if bias is None or bias.dtype.itemsize < 4:
+            got = "none: pass choice_bias=True" if bias is None else f"{bias.dtype}, which would lose the update"
+            raise ValueError(f"choice_bias: expected a torch.float32 buffer, got {got}")
+        total = total_counts(counts, self.n_experts, bias, group)
+        bias += rate * (total.sum() - self.n_experts * total).sign()
 
     def extra_repr(self) -> str:
         return f"hidden={self.hidden}, inner={self.inner}, n_experts={self.n_experts}, k={self.k}"

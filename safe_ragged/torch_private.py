@@ -1,11 +1,14 @@
-"""The private names of PyTorch that the shortcuts need. Without one of them, every call takes the ordinary way."""
+"""The private names of PyTorch that we use. Without one of them, calls take a slower, ordinary way."""
 
 from __future__ import annotations
 
+import importlib
 import os
 import warnings
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
@@ -44,6 +47,11 @@ except AttributeError as error:
 unsafe_view = getattr(getattr(torch.ops.aten, "_unsafe_view", None), "default", None)
 """The view that autograd takes for a new tensor, as in `matmul`. None if PyTorch lacks it."""
 
+try:
+    _collectives: Any = importlib.import_module("torch.distributed._functional_collectives")
+except ImportError:
+    _collectives = None
+
 _OLDER_DYNAMO = torch.__version__ < "2.13"
 
 
@@ -73,3 +81,13 @@ def has_transforms() -> bool:
 def may_have_tangents() -> bool:
     """False only outside forward-mode differentiation, which saves a look at each tensor."""
     return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def all_to_all(tensor: Tensor, n_sent: list[int], n_received: list[int], mesh: Any) -> Tensor:
+    """Send `n_sent[i]` rows to rank `i` of `mesh`, and return what arrives. Differentiable, and traceable."""
+    if hasattr(_collectives, "all_to_all_single_autograd"):
+        return _collectives.wait_tensor(_collectives.all_to_all_single_autograd(tensor, n_received, n_sent, mesh))
+    from torch.distributed.nn.functional import all_to_all_single  # public, but it breaks a graph
+
+    out = tensor.new_empty((sum(n_received), *tensor.shape[1:]))
+    return all_to_all_single(out, tensor, n_received, n_sent, mesh.get_group())

@@ -1,39 +1,46 @@
-"""Two gloo processes on loopback against one process. The cases are in tests/support/ranks.py."""
+"""Several processes on loopback against one. The cases are in tests/support/ranks.py and all_to_all_ranks.py.
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+A test has many cases, so that one set of processes serves them under pytest-xdist too.
+"""
 
 import pytest
 import torch
 
+if not torch.distributed.is_available():
+    pytest.skip("needs torch.distributed", allow_module_level=True)
+
+from tests.support import all_to_all_ranks
 from tests.support.models import assert_same
 from tests.support.ranks import CASES
+from tests.support.torchrun import torchrun
 
 
-@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 def test_two_processes_equal_one(tmp_path, subtests):
-    """One test, so that one pair of processes serves every case under pytest-xdist too."""
-    paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(paths),
-        "CUDA_VISIBLE_DEVICES": "",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "OMP_NUM_THREADS": "1",
-    }
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, "--nproc-per-node=2", "-m", "tests.support.ranks"]
-    with subprocess.Popen(command, cwd=tmp_path, env=environment) as launcher:
-        try:
-            launcher.wait(timeout=300)
-        finally:
-            launcher.terminate()  # torchrun passes this on to its workers, which it cannot do for a kill
-    assert launcher.returncode == 0
-
+    torchrun(2, tmp_path, "-m", "tests.support.ranks")
     for name in CASES:
         for rank in (0, 1):
             with subtests.test(name, rank=rank):
                 outcome = torch.load(tmp_path / f"{name}.{rank}.pt")
                 assert not isinstance(outcome, str), outcome
                 assert_same(*outcome)
+
+
+def run_all_to_all(n_ranks, folder, subtests, *left_out, gpu=False):
+    names = [name for name in all_to_all_ranks.CASES if name not in left_out]
+    torchrun(n_ranks, folder, "-m", "tests.support.all_to_all_ranks", *names, gpu=gpu)
+    for name in names:
+        for rank in range(n_ranks):
+            with subtests.test(name, rank=rank, n_ranks=n_ranks):
+                outcome = (folder / f"{name}.{rank}.txt").read_text()
+                assert outcome == "passed", outcome
+
+
+def test_all_to_all_over_four_and_two_processes_equals_one(tmp_path, subtests):
+    """The two load the checkpoint that the four saved."""
+    run_all_to_all(4, tmp_path, subtests, "compiled", "load")
+    run_all_to_all(2, tmp_path, subtests, "save")
+
+
+@pytest.mark.gpu
+def test_all_to_all_over_nccl_with_one_rank(tmp_path, subtests):
+    run_all_to_all(1, tmp_path, subtests, "errors", gpu=True)

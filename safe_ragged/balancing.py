@@ -1,0 +1,82 @@
+"""What a layer routed, and the losses that keep the experts' load even.
+
+Nothing is kept in a module during its forward pass, so a pass that checkpointing repeats counts no token twice.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from .checks import INTEGERS, check_devices, check_size, check_tensor
+from .reference.rows import wide
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+def total_counts(counts: Tensor, n_experts: int, like: Tensor, group: ProcessGroup | None) -> Tensor:
+    """Check a caller's `counts`, and return their int64 sum over `group`."""
+    check_tensor("counts", counts, ("experts",), INTEGERS)
+    check_size("counts", counts, 0, n_experts, "the expert count")
+    check_devices("the router", like, counts=counts)
+    total = counts.to(torch.int64, copy=group is not None)
+    if group is not None:
+        torch.distributed.all_reduce(total, group=group)
+    return total
+
+
+@dataclass
+class Routed:
+    """What `MoE` returns beside its output when given `return_routed=True`. A router of your own can make one too.
+
+    Both losses take the same two options, and neither makes the host wait.
+
+    - `counts`: the sum of `counts` over the micro-batches of a step. Their losses then add up to the whole batch's.
+    - `group`: the process group over which gradients are averaged. The mean of its losses is then that of all tokens.
+
+    >>> routed = Routed(torch.zeros(2, 2), torch.tensor([[0], [1]]), torch.tensor([1, 1]))
+    >>> routed.balance_loss(), routed.z_loss()
+    (tensor(1.), tensor(0.4805))
+    """
+
+    logits: Tensor
+    """`[..., experts]`. Zeros for a masked token."""
+    expert_ids: Tensor
+    """`[..., k]`. -1 for a masked token."""
+    counts: Tensor
+    """`[experts]`: the tokens that each expert got."""
+    sigmoid: bool = False
+    """Whether the scores are sigmoids, and no softmax."""
+
+    def balance_loss(self, *, counts: Tensor | None = None, group: ProcessGroup | None = None) -> Tensor:
+        """The Switch Transformer's loss, which is 1 for an even load.
+
+        It is the expert count times the sum, over the experts, of their share of the slots times their mean score.
+        A token's sigmoid scores are first scaled to sum to 1, as DeepSeek-V3 does.
+        """
+        logits, is_real, total, per_token = self._terms(counts, group)
+        scores = (logsigmoid(logits) if self.sigmoid else logits).softmax(1)
+        shares = total.to(logits.dtype) / total.sum().clamp(min=1)
+        return ((scores * is_real).sum(0) * shares).sum() * (logits.shape[1] * per_token)
+
+    def z_loss(self, *, counts: Tensor | None = None, group: ProcessGroup | None = None) -> Tensor:
+        """ST-MoE's loss, which keeps the logits small: the mean square of each token's logsumexp."""
+        logits, is_real, _, per_token = self._terms(counts, group)
+        return (logits.logsumexp(1, keepdim=True).square() * is_real).sum() * per_token
+
+    def _terms(self, counts: Tensor | None, group: ProcessGroup | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The logits as a matrix, its rows that count, the whole batch's counts, and one token's part in a mean."""
+        n_experts, k = self.logits.shape[-1], self.expert_ids.shape[-1]
+        total = total_counts(self.counts if counts is None else counts, n_experts, self.logits, group)
+        is_real = (self.expert_ids.reshape(-1, k) >= 0).any(1, keepdim=True)
+        logits = torch.where(is_real, wide(self.logits.reshape(-1, n_experts)), 0)
+        n_ranks = 1 if group is None else torch.distributed.get_world_size(group)
+        return logits, is_real, total, n_ranks * k / total.sum().clamp(min=1).to(logits.dtype)
+
+
+torch.export.register_dataclass(Routed, serialized_type_name="safe_ragged.Routed")
