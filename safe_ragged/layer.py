@@ -18,6 +18,7 @@ from .formats import MAX_ROWS, MAX_TOPK_EXPERTS, Gate
 from .moe import moe_experts
 from .reference.gates import apply_gate
 from .routing import GroupScore, Score, check_groups_and_scale, check_score, choose_experts, route
+from .weights import QuantizableExperts, QuantizedWeights
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -52,7 +53,7 @@ class WideLinear(nn.Linear):
         return self.apply_to(input, self.weight, self.bias)
 
 
-class MoE(nn.Module):
+class MoE(QuantizableExperts):
     """A Mixture-of-Experts layer: `[..., hidden]` to `[..., hidden]`.
 
     Args:
@@ -149,7 +150,7 @@ class MoE(nn.Module):
         """Initialise each expert as `nn.Linear` would. The router and the shared expert reset themselves."""
         for fan_in, parameters in ((self.hidden, (self.w_up, self.b_up)), (self.inner, (self.w_down, self.b_down))):
             for parameter in parameters:
-                if parameter is not None:
+                if isinstance(parameter, Tensor):
                     nn.init.uniform_(parameter, -(fan_in**-0.5), fan_in**-0.5)
         if self.choice_bias is not None:
             self.choice_bias.zero_()
@@ -212,19 +213,21 @@ class MoE(nn.Module):
             return out, Routed(shaped_logits, expert_ids.view(*x.shape[:-1], self.k), counts, self.score == "sigmoid")
         return (out, shaped_logits) if return_router_logits else out
 
-    def _check(self, x: Tensor, w_up: Tensor, choice_bias: Tensor | None) -> None:
+    def _check(self, x: Tensor, w_up: Tensor | QuantizedWeights, choice_bias: Tensor | None) -> None:
         if not isinstance(x, Tensor):
             raise TypeError(f"x: expected a torch.Tensor, got {type(x).__name__}")
         if x.dim() == 0 or x.shape[-1] != self.hidden:
             raise ValueError(f"x: expected shape [..., {self.hidden}], got {list(x.shape)}")
+        # Packed matrices serve any dtype.
+        w_up, dtype = (w_up, w_up.dtype) if isinstance(w_up, Tensor) else (w_up.values, x.dtype)
         # Before the router, whose matmul would fail on a sharded layer with no useful word.
         if is_plain_eager(w_up):
             check_memory("w_up", w_up)
         elif self.exchange is None:
             check_local("w_up", w_up)
         check_devices("the layer", w_up, x=x)
-        if x.dtype != w_up.dtype and (x.is_meta or not torch.is_autocast_enabled(x.device.type)):
-            raise TypeError(f"x: expected {w_up.dtype}, the layer's dtype, got {x.dtype}")
+        if x.dtype != dtype and (x.is_meta or not torch.is_autocast_enabled(x.device.type)):
+            raise TypeError(f"x: expected {dtype}, the layer's dtype, got {x.dtype}")
         if choice_bias is not None and choice_bias.dtype in (torch.bfloat16, torch.float16):
             _warn_of_rounded_bias(choice_bias.dtype)
 

@@ -3,12 +3,14 @@
 from .formats import DENSE, FORMATS, Format, round_rows
 from .projection import Projection, check_projection, flatten_packing, rebuild
 from .quantized import QuantizedWeights, quantize
+from .stored import QuantizableExperts
 
 __all__ = [
     "DENSE",
     "FORMATS",
     "Format",
     "Projection",
+    "QuantizableExperts",
     "QuantizedWeights",
     "check_projection",
     "flatten_packing",

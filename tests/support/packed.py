@@ -1,0 +1,60 @@
+"""Quantised matrices for tests, and what they stand for by the formats' definitions, element by element."""
+
+import math
+
+import torch
+
+from safe_ragged import quantize
+
+E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+
+SCHEMES = {
+    "mxfp4": ("mxfp4", {}),
+    "fp8": ("fp8", {"block": (48, 64)}),
+    "int4": ("int4", {"group_size": 16}),
+    "int4_zero_points": ("int4", {"zero_points": True}),
+}
+ROUNDING_SCHEMES = {
+    "fp8_rounded": ("fp8", {"block": (32, 64), "quantize_input": True}),
+    "mxfp4_rounded": ("mxfp4", {"quantize_input": "e8m0"}),
+}
+
+
+def packed(w, name):
+    """`w` in one of the schemes above, or as it is for "dense"."""
+    if name == "dense":
+        return w
+    format, options = (SCHEMES | ROUNDING_SCHEMES)[name]
+    return quantize(w, format, **options)
+
+
+def by_definition(w, block):
+    """`[experts, in, out]` in float64."""
+    values = (w.values.double() if w.format == "fp8" else w.values).tolist()
+    scales, zero_points = w.scales.tolist(), None if w.zero_points is None else w.zero_points.tolist()
+
+    def weight(expert, i, o):
+        scale = scales[expert][o // block[0]][i // block[1]]
+        if w.scales.dtype == torch.uint8:
+            scale = math.nan if scale == 255 else 2.0 ** (scale - 127)
+        if w.format == "fp8":
+            return values[expert][o][i] * scale
+        if w.format == "mxfp4":
+            code = values[expert][o][i // 2] >> 4 * (i % 2) & 15
+            return (-1) ** (code // 8) * E2M1[code % 8] * scale
+        zero = 8 if zero_points is None else zero_points[expert][o // 8][i // block[1]] >> 4 * (o % 8) & 15
+        return ((values[expert][o][i // 8] >> 4 * (i % 8) & 15) - zero) * scale
+
+    n_experts, n_in, n_out = w.shape
+    matrices = [[[weight(e, i, o) for o in range(n_out)] for i in range(n_in)] for e in range(n_experts)]
+    return torch.tensor(matrices, dtype=torch.float64)
+
+
+def rounded_rows(rows, width, power_of_two=False):
+    """`rows` as e4m3 with a scale for every `width` columns, in float64, with the gradient of the identity."""
+    parts = []
+    for part in rows.detach().float().split(width, -1):
+        scale = (part.abs().amax(-1, keepdim=True) * (1 / 448)).clamp(min=2.0**-126)
+        scale = scale.double().log2().ceil().exp2().float() if power_of_two else scale
+        parts.append((part * (1 / scale)).clamp(-448, 448).to(torch.float8_e4m3fn).double() * scale)
+    return torch.cat(parts, -1) + (rows - rows.detach())
