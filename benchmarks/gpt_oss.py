@@ -29,7 +29,9 @@ def _block() -> Any:
 def run() -> list[dict[str, Any]]:
     """One row for each token count. Times are in microseconds."""
     block = _block()
-    return [{"Tokens": f"{n_tokens:,}", **measure(block, n_tokens)} for n_tokens in TOKENS]
+    rows = [{"Tokens": f"{n_tokens:,}", **measure(block, n_tokens)} for n_tokens in TOKENS]
+    # Wall times drift with the host, so only their ratio is shown.
+    return [{name: value for name, value in row.items() if not name.endswith(", wall")} for row in rows]
 
 
 if __name__ == "__main__":
