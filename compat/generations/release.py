@@ -88,7 +88,7 @@ class Release(Installation):
         if name != self.matmul_name:
             result = self.functions[name](**arguments)
             tensors = result if isinstance(result, tuple) else (result,)
-            return [tensor for tensor in tensors["y" in arguments :] if tensor is not None]
+            return [tensor for tensor in (tensors[1:] if "y" in arguments else tensors) if tensor is not None]
         config = arguments.get("precision_config")
         scales = data_of(getattr(config, self.output_scale, None))
         product = self.functions[name](**arguments)
