@@ -8,6 +8,7 @@ from . import flops  # noqa: F401  (registers its formulas)
 from .activations import ClampedSwiGLU
 from .balancing import Routed
 from .buffers import PaddedLayout, Region
+from .combine import weighted_sum
 from .layer import MoE
 from .matmul import ragged_matmul
 from .metadata import (
@@ -17,6 +18,7 @@ from .metadata import (
     remap_ragged_tensor_metadata,
 )
 from .moe import moe_experts
+from .presorted import sorted_experts
 from .routing import Routing, route, topk_route
 from .weights import QuantizedWeights, quantize
 
@@ -38,5 +40,7 @@ __all__ = [
     "ragged_metadata_fields",
     "remap_ragged_tensor_metadata",
     "route",
+    "sorted_experts",
     "topk_route",
+    "weighted_sum",
 ]

@@ -108,6 +108,22 @@ class Backend(Protocol):
         needs: tuple[bool, ...],
     ) -> Gradients: ...
 
+    def sorted_experts(
+        self, x: Tensor, counts: Tensor, up: Projection, down: Projection, gate: Gate, save: bool
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def sorted_experts_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        counts: Tensor,
+        up: Projection,
+        down: Projection,
+        pre: Tensor,
+        gate: Gate,
+        needs: tuple[bool, ...],
+    ) -> Gradients: ...
+
 
 def _load_kernels() -> Backend | None:
     try:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .backend import backend_for
+from .checks import FLOATS, check_devices, check_size, check_tensor, floats_for
 from .dispatch import can_skip_operator
 from .operators import define, fake_gradients, place_gradients
 from .routing import Routing
@@ -24,7 +25,7 @@ def fill_unused(rows: Tensor, is_kept: Tensor) -> Tensor:
     Their gradient is 0, but on a row of zeros a norm's derivative is NaN, and would reach the function's parameters.
     """
     ramp = 0.25 + torch.arange(rows.shape[1], device=rows.device) % 7 / 14  # if the first row is not kept
-    return torch.where(is_kept, rows, torch.where(is_kept[:1], rows[:1].detach(), ramp.to(rows.dtype)))
+    return torch.where(is_kept, rows, torch.where(is_kept[:1], rows[:1].detach(), ramp.type_as(rows)))
 
 
 def _combine(rows: Tensor, weights: Tensor, scatter_indx: Tensor, gather_indx: Tensor, row_indx: Tensor) -> Tensor:
@@ -71,9 +72,40 @@ define("combine_backward", _combine_backward, _combine_backward_fake)
 
 
 def combine(rows: Tensor, weights: Tensor, routing: Routing) -> Tensor:
-    """Sum `rows`, `[rows, width]`, by `weights`, `[tokens, k]`, to `[tokens, width]`."""
+    """`weighted_sum` for checked arguments. The rows and their indices may end at the last kept one."""
     tensors = rows, weights, routing.scatter_indx, routing.gather_indx, routing.row_indx
     return (_combine if can_skip_operator(*tensors) else torch.ops.safe_ragged.combine)(*tensors)
+
+
+def weighted_sum(rows: Tensor, weights: Tensor, routing: Routing) -> Tensor:
+    """Sum each token's rows by its weights, in float32 and in a fixed order. Differentiable in both.
+
+    Args:
+        rows: `[tokens * k, width]`, in the order of `routing`. Those after the last kept one are not read.
+        weights: `[tokens, k]`. A dropped slot adds nothing, whatever its weight.
+        routing: From `route` or `topk_route`.
+
+    Returns:
+        `[tokens, width]`, in the dtype of `rows`.
+
+    >>> from safe_ragged import route
+    >>> weighted_sum(torch.tensor([[10.0], [20.0]]), torch.tensor([[0.75, 0.25]]), route(torch.tensor([[1, 0]]), 2))
+    tensor([[17.5000]])
+    """
+    if not isinstance(routing, Routing):
+        raise TypeError(f"routing: expected a Routing, got {type(routing).__name__}")
+    check_tensor("rows", rows, ("tokens * k", "width"), floats_for(rows))
+    check_tensor("weights", weights, ("tokens", "k"), FLOATS if rows.dtype in FLOATS else floats_for(rows))
+    indices = {"scatter_indx": routing.scatter_indx, "gather_indx": routing.gather_indx}
+    check_tensor("routing.row_indx", routing.row_indx, ("tokens", "k"), (torch.int32,))
+    for dim in (0, 1):
+        check_size("weights", weights, dim, routing.row_indx.shape[dim], "as in routing.row_indx")
+    check_size("rows", rows, 0, weights.shape[0] * weights.shape[1], "tokens * k")
+    for name, index in indices.items():
+        check_tensor(f"routing.{name}", index, ("tokens * k",), (torch.int32,))
+        check_size(f"routing.{name}", index, 0, rows.shape[0], "tokens * k")
+    check_devices("rows", rows, weights=weights, routing=routing.row_indx, **indices)
+    return combine(rows, weights, routing)
 
 
 def _spread(x: Tensor, gather_indx: Tensor, row_indx: Tensor) -> Tensor:

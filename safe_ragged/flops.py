@@ -7,7 +7,7 @@ not know the sizes of the slices.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.flop_counter import register_flop_formula
 
-from . import fused, matmul
+from . import fused, matmul, presorted
 
 
 def _counts(operator: Any, function: Callable[..., Any]) -> Callable[[Callable[..., int]], None]:
@@ -40,21 +40,35 @@ def _ragged_matmul_backward(grad: Tensor, x: Tensor, needs: list[bool], **others
     return 2 * grad.numel() * x.shape[1] * (needs[0] + needs[1])
 
 
-def _projections(x: Tensor, expert_ids: Tensor, pre: Tensor) -> tuple[int, int]:
+def _products(n_rows: int, x: Tensor, pre: Tensor) -> tuple[int, int]:
     """One product of all rows with `w_up`, and one with `w_down`."""
-    up = 2 * expert_ids.numel() * x.shape[1] * pre.shape[1]
+    up = 2 * n_rows * x.shape[1] * pre.shape[1]
     return up, up // 2
+
+
+def _backward(n_rows: int, x: Tensor, pre: Tensor, needs: Sequence[bool]) -> int:
+    need_x, need_weights, need_w_up, need_w_down, need_b_up = needs[:5]
+    need_hidden = need_x or need_weights or need_w_up or need_b_up
+    recomputes = statically_known_true(pre.shape[0] == 0) and (need_hidden or need_w_down)
+    up, down = _products(n_rows, x, pre)
+    return up * (recomputes + need_x + need_w_up) + down * (need_hidden + need_w_down)
 
 
 @_counts(torch.ops.safe_ragged.experts, fused._experts)
 def _experts(x: Tensor, expert_ids: Tensor, result: tuple[Tensor, Tensor], **others: Any) -> int:
-    return sum(_projections(x, expert_ids, result[1]))
+    return sum(_products(expert_ids.numel(), x, result[1]))
 
 
 @_counts(torch.ops.safe_ragged.experts_backward, fused._experts_backward)
 def _experts_backward(x: Tensor, expert_ids: Tensor, pre: Tensor, needs: list[bool], **others: Any) -> int:
-    need_x, need_weights, need_w_up, need_w_down, need_b_up = needs[:5]
-    need_hidden = need_x or need_weights or need_w_up or need_b_up
-    recomputes = statically_known_true(pre.shape[0] == 0) and (need_hidden or need_w_down)
-    up, down = _projections(x, expert_ids, pre)
-    return up * (recomputes + need_x + need_w_up) + down * (need_hidden + need_w_down)
+    return _backward(expert_ids.numel(), x, pre, needs)
+
+
+@_counts(torch.ops.safe_ragged.sorted_experts, presorted._sorted_experts)
+def _sorted_experts(x: Tensor, result: tuple[Tensor, Tensor], **others: Any) -> int:
+    return sum(_products(x.shape[0], x, result[1]))
+
+
+@_counts(torch.ops.safe_ragged.sorted_experts_backward, presorted._sorted_experts_backward)
+def _sorted_experts_backward(x: Tensor, pre: Tensor, needs: list[bool], **others: Any) -> int:
+    return _backward(x.shape[0], x, pre, (needs[0], False, *needs[1:]))

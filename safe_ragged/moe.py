@@ -3,87 +3,125 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .activations import Activation, fused_gate
 from .checks import FLOATS, check_count, check_devices, check_size, check_tensor
-from .combine import combine
+from .combine import combine, fill_unused
 from .dispatch import autocast
-from .formats import MAX_SLICES
+from .formats import MAX_SLICES, Gate
 from .fused import fused_experts
 from .matmul import check_activations, project
-from .reference.gates import apply_gate
-from .routing import Routing, check_route_arguments, route
-from .weights import QuantizedWeights, check_projection
+from .metadata import RaggedTensorMetadata
+from .reference.gates import apply_gate, gate_apart
+from .routing import check_route_arguments, route
+from .weights import Projection, QuantizedWeights, check_projection
+
+Matrices = Tensor | QuantizedWeights
+Up = Matrices | tuple[Matrices, Matrices]
+Bias = Tensor | tuple[Tensor, Tensor] | None
 
 
 def _check_rows(name: str, result: Tensor, x: Tensor, n_rows: int, width: int) -> Tensor:
     """Check what a caller's function returned, and bring it to the layer's dtype."""
     check_tensor(name, result, ("rows", "width"), (*FLOATS, torch.float64))
-    check_size(name, result, 0, n_rows, "tokens * k")
+    check_size(name, result, 0, n_rows, "one for each row that it got")
     check_size(name, result, 1, width, "the width that the next step takes")
     check_devices("x", x, **{name: result})
-    return result.to(x.dtype)
+    return _in_dtype_of(x, result)
 
 
-def _fill_unused(rows: Tensor, routing: Routing) -> Tensor:
-    """Give a caller's function ordinary values in the rows after the last kept one.
+def _in_dtype_of(x: Tensor, rows: Tensor) -> Tensor:
+    """An exported `to` asserts its input's dtype, which autocast may change."""
+    return rows if rows.dtype == x.dtype else rows.to(x.dtype)
 
-    Their gradient is 0, but on a row of zeros a norm's derivative is NaN, and would reach the function's parameters.
-    """
-    is_kept = (routing.scatter_indx >= 0)[:, None]
-    ramp = 0.25 + torch.arange(rows.shape[1], device=rows.device) % 7 / 14  # if no row is kept
-    return torch.where(is_kept, rows, torch.where(is_kept[:1], rows[:1].detach(), ramp.to(rows.dtype)))
+
+def _check_up(name: str, w: Any, bias_name: str, bias: Any, x: Tensor, w_down: Any, n_parts: int | None) -> Projection:
+    """Its width is `n_parts` times the inner width, if that is given."""
+    up = check_projection(name, w, bias_name, bias, x)
+    check_size(name, w, 1, x.shape[1], "the width of x")
+    check_size("w_down", w_down, 0, w.shape[0], f"the experts of {name}")
+    if n_parts is not None:
+        check_size(name, w, 2, n_parts * w_down.shape[1], f"{'twice ' * (n_parts - 1)}the inner width of w_down")
+    return up
+
+
+def check_experts(
+    x: Tensor, rows_name: str, w_up: Any, w_down: Any, b_up: Any, b_down: Tensor | None, activation: Activation
+) -> tuple[Tensor, tuple[Projection, ...], Projection, Gate | None]:
+    """Cast and check the operands. Return `x`, one projection up or two, the one down, and the fused activation."""
+    x, w_up, w_down, b_up, b_down = autocast(x, w_up, w_down, b_up, b_down)
+    check_activations("x", x, (rows_name, "hidden"))
+    down, gate = check_projection("w_down", w_down, "b_down", b_down, x), fused_gate(activation)
+    check_size("w_down", w_down, 2, x.shape[1], "the width of x")
+    ups: tuple[Projection, ...]
+    if not isinstance(w_up, tuple):
+        ups = (_check_up("w_up", w_up, "b_up", b_up, x, w_down, None if gate is None else 2),)
+    elif len(w_up) != 2 or not (b_up is None or (isinstance(b_up, tuple) and len(b_up) == 2)):
+        got = f"{len(w_up)} matrices, and a b_up of type {type(b_up).__name__}"
+        raise ValueError(f"w_up: expected the pair (gate, linear), with a pair or None as b_up, got {got}")
+    else:
+        _, *parts = autocast(x, *w_up, *(b_up or (None, None)))
+        n_parts = None if gate is None else 1
+        ups = tuple([_check_up(f"w_up[{i}]", parts[i], f"b_up[{i}]", parts[2 + i], x, w_down, n_parts) for i in (0, 1)])
+    check_count("len(w_up), the expert count", w_down.shape[0], 1, MAX_SLICES)
+    return x, ups, down, gate
+
+
+def _is_kept(rows: Tensor, metadata: RaggedTensorMetadata) -> Tensor:
+    return torch.arange(rows.shape[0], device=rows.device)[:, None] < metadata.slice_offs[-1]
+
+
+def unfused_experts(
+    x: Tensor,
+    ups: tuple[Projection, ...],
+    down: Projection,
+    activation: Activation,
+    metadata: RaggedTensorMetadata,
+    *indices: Tensor,
+) -> Tensor:
+    """The experts' output rows, from one matmul for each projection. `indices` are those of `project`."""
+    parts, gate = [project(x, up, metadata, *indices) for up in ups], fused_gate(activation)
+    if gate is not None:
+        hidden = apply_gate(parts[0], gate) if len(parts) == 1 else gate_apart(parts[0], parts[1], gate)
+    elif callable(activation):
+        pre = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        hidden = activation(fill_unused(pre, _is_kept(pre, metadata)))
+        hidden = _check_rows("the result of activation", hidden, x, pre.shape[0], down.shape[1])
+    return project(_in_dtype_of(x, hidden), down, metadata)
 
 
 def run_experts(
     x: Tensor,
     expert_ids: Tensor,
     weights: Tensor,
-    w_up: Tensor | QuantizedWeights,
-    w_down: Tensor | QuantizedWeights,
-    b_up: Tensor | None,
+    w_up: Up,
+    w_down: Matrices,
+    b_up: Bias,
     b_down: Tensor | None,
     activation: Activation,
     expert_map: Tensor | None = None,
     after: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """`moe_experts`, with a function `after` on the experts' output rows, before they are weighted."""
-    x, w_up, w_down, b_up, b_down = autocast(x, w_up, w_down, b_up, b_down)
-    check_activations("x", x, ("tokens", "hidden"))
+    x, ups, down, gate = check_experts(x, "tokens", w_up, w_down, b_up, b_down, activation)
     check_route_arguments(expert_ids, expert_map)
     check_size("expert_ids", expert_ids, 0, x.shape[0], "the tokens of x")
     check_tensor("weights", weights, ("tokens", "k"), (*FLOATS, x.dtype) if x.dtype not in FLOATS else FLOATS)
     check_size("weights", weights, 0, x.shape[0], "the tokens of x")
     check_size("weights", weights, 1, expert_ids.shape[1], "the k of expert_ids")
     check_devices("x", x, expert_ids=expert_ids, weights=weights)
-    up = check_projection("w_up", w_up, "b_up", b_up, x)
-    down = check_projection("w_down", w_down, "b_down", b_down, x)
-    n_experts = check_count("len(w_up), the expert count", w_up.shape[0], 1, MAX_SLICES)
-    check_size("w_up", w_up, 1, x.shape[1], "the width of x")
-    check_size("w_down", w_down, 0, n_experts, "the experts of w_up")
-    check_size("w_down", w_down, 2, x.shape[1], "the width of x")
+    if gate is not None and after is None and len(ups) == 1:
+        return fused_experts(x, expert_ids, weights, ups[0], down, expert_map, gate)
 
-    gate = fused_gate(activation)
-    if gate is not None:
-        check_size("w_up", w_up, 2, 2 * w_down.shape[1], "twice the inner width of w_down")
-        if after is None:
-            return fused_experts(x, expert_ids, weights, up, down, expert_map, gate)
-
-    routing = route(expert_ids, n_experts, expert_map=expert_map)
-    rows = project(x, up, routing.metadata, routing.gather_indx, routing.row_indx)
-    n_rows = rows.shape[0]
-    if gate is not None:
-        rows = apply_gate(rows, gate).to(x.dtype)
-    elif callable(activation):
-        rows = activation(_fill_unused(rows, routing))
-        rows = _check_rows("the result of activation", rows, x, n_rows, w_down.shape[1])
-    rows = project(rows, down, routing.metadata)
+    routing = route(expert_ids, down.shape[0], expert_map=expert_map)
+    rows = unfused_experts(x, ups, down, activation, routing.metadata, routing.gather_indx, routing.row_indx)
     if after is not None:
-        rows = after(_fill_unused(rows, routing))
-        rows = _check_rows("the result of the norm after the experts", rows, x, n_rows, x.shape[1])
+        result = after(fill_unused(rows, _is_kept(rows, routing.metadata)))
+        rows = _check_rows("the result of the norm after the experts", result, x, rows.shape[0], x.shape[1])
     return combine(rows, weights, routing)
 
 
@@ -91,10 +129,10 @@ def moe_experts(
     x: Tensor,
     expert_ids: Tensor,
     weights: Tensor,
-    w_up: Tensor | QuantizedWeights,
-    w_down: Tensor | QuantizedWeights,
+    w_up: Up,
+    w_down: Matrices,
     *,
-    b_up: Tensor | None = None,
+    b_up: Bias = None,
     b_down: Tensor | None = None,
     activation: Activation = "swiglu",
     expert_map: Tensor | None = None,
@@ -108,8 +146,9 @@ def moe_experts(
         expert_ids: `[tokens, k]`, as `route` takes them. A dropped slot adds nothing, whatever its weight.
         weights: `[tokens, k]`, in any of the three dtypes.
         w_up: `[experts, hidden, 2 * inner]`, in any strides, or quantised. With a callable, as wide as that takes.
+            Or a pair, the gate's matrices and the linear half's, which are not copied, but not fused either.
         w_down: `[experts, inner, hidden]`, in any strides, or quantised.
-        b_up: `[experts, 2 * inner]`.
+        b_up: `[experts, 2 * inner]`, or a pair if `w_up` is one.
         b_down: `[experts, hidden]`.
         activation: "swiglu", "geglu" or "geglu_tanh", with the gate in the first half, or a `ClampedSwiGLU`: these are
             fused. Any other callable maps `[tokens * k, width of w_up]` to `[tokens * k, inner]`, row by row.

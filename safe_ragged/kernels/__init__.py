@@ -16,6 +16,7 @@ from .fused import experts, experts_backward
 from .matmul import ragged_matmul, ragged_matmul_backward
 from .metadata.make import make_metadata
 from .metadata.remap import remap_metadata
+from .presorted import sorted_experts, sorted_experts_backward
 from .routing import route, topk_route
 from .routing.choice import topk, topk_backward
 from .rows import combine, slot_dots, spread, sum_into_sources
@@ -33,6 +34,8 @@ __all__ = [
     "remap_metadata",
     "route",
     "slot_dots",
+    "sorted_experts",
+    "sorted_experts_backward",
     "spread",
     "sum_into_sources",
     "topk",

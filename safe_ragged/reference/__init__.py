@@ -3,6 +3,7 @@
 from .fused import experts, experts_backward
 from .matmul import ragged_matmul, ragged_matmul_backward
 from .metadata import make_metadata, remap_metadata
+from .presorted import sorted_experts, sorted_experts_backward
 from .routing import route, topk, topk_backward, topk_route
 from .rows import combine, slot_dots, spread, sum_into_sources
 
@@ -19,6 +20,8 @@ __all__ = [
     "remap_metadata",
     "route",
     "slot_dots",
+    "sorted_experts",
+    "sorted_experts_backward",
     "spread",
     "sum_into_sources",
     "topk",

@@ -24,10 +24,15 @@ def _factors(gating: Tensor, linear: Tensor, gate: Gate) -> tuple[Tensor, Tensor
     return (silu(gating) if gate.kind == "swiglu" else gelu(gating, approximate=_approximate(gate))), linear
 
 
+def gate_apart(gating: Tensor, linear: Tensor, gate: Gate) -> Tensor:
+    """The activation of two halves, each `[..., inner]`."""
+    return torch.mul(*_factors(gating, linear, gate))
+
+
 def apply_gate(pre: Tensor, gate: Gate) -> Tensor:
     """`[..., 2 * inner]` to `[..., inner]`."""
     gating, linear = _halves(pre, gate)
-    return torch.mul(*_factors(gating, linear, gate))
+    return gate_apart(gating, linear, gate)
 
 
 def gate_gradient(pre: Tensor, grad: Tensor, gate: Gate) -> Tensor:

@@ -185,7 +185,7 @@ def test_func_grad_says_what_to_use():
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_an_exported_model_follows_autocast(target, mode):
-    layers = MoE(16, 8, 4, 2, bias=True), torch.nn.Linear(16, 16), MoE(16, 8, 4, 2)
+    layers = MoE(16, 8, 4, 2, bias=True), torch.nn.Linear(16, 16), MoE(16, 8, 4, 2, activation=oracle.swiglu)
     model, x = torch.nn.Sequential(*layers).to(target.device), torch.randn(5, 16, device=target.device)
     results = []
     for module in (model, torch.export.export(model, (x,)).module()):

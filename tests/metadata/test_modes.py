@@ -295,6 +295,8 @@ def operator_samples(device):
         "topk_route": (floats(3, 5), 2, "softmax", False, None),
         "ragged_matmul": (floats(3, 5), w, floats(3, 6), sizes, offs, schedule, routing.gather_indx, None),
         "combine": (floats(6, 5), floats(3, 2), *indices),
+        "spread": (floats(3, 5), *indices[1:]),
+        "sorted_experts": (layer[0], *layer[2:6], ids[2, [0, 1, 0]], "swiglu", 0.0, 0.0, True),
         "experts": (*layer, "swiglu", 0.0, 0.0, True),
     }
 
