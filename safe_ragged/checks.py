@@ -77,6 +77,15 @@ def check_devices(first_name: str, first: Tensor, **others: Tensor | None) -> No
             raise ValueError(f"{name}: expected a tensor on {device}, as {first_name} is, got one on {other.device}")
 
 
+def check_mask(mask: Tensor, x: Tensor) -> Tensor:
+    """Require a mask with an entry for each token of `x`, and return it as booleans, `[tokens, 1]`."""
+    check_tensor("mask", mask, [f"x.shape[{dim}]" for dim in range(x.dim() - 1)], (torch.bool, *INTEGERS))
+    for dim in range(mask.dim()):
+        check_size("mask", mask, dim, x.shape[dim], "as in x")
+    check_devices("x", x, mask=mask)
+    return mask.bool().reshape(-1, 1)
+
+
 def check_count(name: str, value: Any, low: int, high: int) -> int:
     """Return `value` as an integer in `[low, high]`. It may be symbolic, and may depend on data."""
     if type(value) is int and not torch.compiler.is_compiling():

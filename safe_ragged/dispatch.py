@@ -81,6 +81,11 @@ def require(holds: Tensor, message: str, *, may_wait: bool = True) -> None:
         raise ValueError(message)
 
 
+def is_autocast(tensor: Tensor) -> bool:
+    """Whether autocast is on for the tensor's device."""
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.dtype == dtype:
         return tensor

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from .activations import Activation, fused_gate
 from .balancing import Routed, total_counts
-from .checks import FLOATS, INTEGERS, check_count, check_devices, check_local, check_memory, check_size, check_tensor
+from .checks import FLOATS, check_count, check_devices, check_local, check_mask, check_memory
 from .combine import fill_unused
-from .dispatch import is_plain_eager, own_shape
+from .dispatch import is_autocast, is_plain_eager, own_shape
 from .formats import MAX_ROWS, MAX_TOPK_EXPERTS, Gate
 from .moe import moe_experts
 from .reference.gates import apply_gate
@@ -33,13 +33,9 @@ def _warn_of_rounded_bias(dtype: torch.dtype) -> None:
     )
 
 
-def _as_column(mask: Tensor, x: Tensor) -> Tensor:
-    """Check a caller's mask, and return it as booleans, `[tokens, 1]`."""
-    check_tensor("mask", mask, [f"x.shape[{dim}]" for dim in range(x.dim() - 1)], (torch.bool, *INTEGERS))
-    for dim in range(mask.dim()):
-        check_size("mask", mask, dim, x.shape[dim], "as in x")
-    check_devices("x", x, mask=mask)
-    return mask.bool().reshape(-1, 1)
+def _is_float32(router: nn.Module) -> bool:
+    """Another library may have put any module there."""
+    return getattr(getattr(router, "weight", None), "dtype", None) == torch.float32
 
 
 class WideLinear(nn.Linear):
@@ -181,7 +177,7 @@ class MoE(QuantizableExperts):
             raise ValueError("return_router_logits: expected False with return_routed, which has the logits, got True")
         tokens = x if x.dim() == 2 else x.reshape(-1, self.hidden)
         if mask is not None:
-            mask = _as_column(mask, x)
+            mask = check_mask(mask, x)
             tokens = torch.where(mask, tokens, 0)
         logits = shaped_logits = self._logits(tokens)
         if return_router_logits or return_routed:
@@ -226,22 +222,21 @@ class MoE(QuantizableExperts):
         elif self.exchange is None:
             check_local("w_up", w_up)
         check_devices("the layer", w_up, x=x)
-        if x.dtype != dtype and (x.is_meta or not torch.is_autocast_enabled(x.device.type)):
+        if x.dtype != dtype and not is_autocast(x):
             raise TypeError(f"x: expected {dtype}, the layer's dtype, got {x.dtype}")
         if choice_bias is not None and choice_bias.dtype in (torch.bfloat16, torch.float16):
             _warn_of_rounded_bias(choice_bias.dtype)
 
     def _logits(self, tokens: Tensor) -> Tensor:
-        router = self.router
-        if self.router_dtype is None:
-            is_wider = (
-                tokens.dtype.itemsize == 2 and getattr(getattr(router, "weight", None), "dtype", None) == torch.float32
-            )
-            return router(tokens.float() if is_wider else tokens)  # as after `layer.router.float()`
-        if tokens.is_meta:
-            return router(tokens.to(self.router_dtype))
+        router, dtype = self.router, self.router_dtype
+        if dtype is None and tokens.dtype.itemsize == 2 and _is_float32(router) and not is_autocast(tokens):
+            dtype = torch.float32  # as after `layer.router.float()`
+        if dtype is None:
+            return router(tokens)
+        if tokens.is_meta:  # which has no autocast to turn off
+            return router(tokens.to(dtype))
         with torch.autocast(tokens.device.type, enabled=False):
-            return router(tokens.to(self.router_dtype))
+            return router(tokens.to(dtype))
 
     def _shared(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
         pre, activation = self.shared_up(tokens), self.activation
@@ -249,7 +244,7 @@ class MoE(QuantizableExperts):
             hidden = apply_gate(pre, Gate(activation))
         else:
             hidden = activation(pre if mask is None else fill_unused(pre, mask))
-        out = self.shared_down(hidden.to(pre.dtype))
+        out = self.shared_down(hidden.type_as(pre))
         return out if mask is None else torch.where(mask, out, 0)
 
     @torch.no_grad()

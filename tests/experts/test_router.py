@@ -28,6 +28,11 @@ def test_float32_logits_tell_close_experts_apart(target, way):
     assert layer.router.weight.grad.any()
 
 
+def test_without_router_dtype_the_logits_follow_autocast():
+    with torch.autocast("cpu"):
+        assert MoE(8, 4, 4, 2)(torch.randn(3, 8).bfloat16(), return_router_logits=True)[1].dtype == torch.bfloat16
+
+
 def test_equals_deepseek_v3s_block_in_transformers(target):
     module = pytest.importorskip("transformers.models.deepseek_v3.modeling_deepseek_v3")
     config = module.DeepseekV3Config(
