@@ -15,7 +15,7 @@ LAYER = LAYERS[0]
 # The first pass compiles and records each bucket. The second meets none of its token counts.
 SEEN = range(256, 4100, 64)
 NEW = random.Random(0).sample([count for count in range(257, 4096) if count not in SEEN], 60)
-CALLS = {"First call": slice(0, 1), "Second call": slice(1, 2), "Repeated": slice(4, 8)}
+CALLS = {"First call": slice(0, 1), "Second call": slice(1, 2), "Repeated": slice(3, 6)}
 
 
 def _host_us(call):
@@ -26,22 +26,19 @@ def _host_us(call):
     return 1e6 * (time.perf_counter() - start), result
 
 
-def _times(n_tokens, matrices, n_calls):
-    """For each pass, the times of `n_calls` calls."""
+def _calls(n_tokens, matrices):
+    """Return a function that times each pass once."""
     x, ids, weights = randn(n_tokens, LAYER.hidden), LAYER.random_ids(n_tokens), randn(n_tokens, LAYER.k)
     leaves = [tensor.detach().requires_grad_() for tensor in (x, weights, *matrices)]
     inference = functools.partial(moe_experts, x, ids, weights, *matrices)
     training = functools.partial(moe_experts, leaves[0], ids, *leaves[1:])
-    times = {
-        "Inference": [_host_us(inference)[0] for _ in range(n_calls)],
-        "Forward, with gradients": [],
-        "Backward": [],
-    }
-    for _ in range(n_calls):
+
+    def timed():
         forward_us, out = _host_us(training)
-        times["Forward, with gradients"].append(forward_us)
-        times["Backward"].append(_host_us(functools.partial(torch.autograd.grad, out, leaves, x))[0])
-    return times
+        backward_us, _ = _host_us(functools.partial(torch.autograd.grad, out, leaves, x))
+        return {"Inference": _host_us(inference)[0], "Forward, with gradients": forward_us, "Backward": backward_us}
+
+    return timed
 
 
 def _matrices():
@@ -50,7 +47,7 @@ def _matrices():
 
 
 def _warm_up(n_tokens):
-    _times(n_tokens, _matrices(), 1)
+    _calls(n_tokens, _matrices())()
 
 
 def warm_up_jobs():
@@ -60,10 +57,11 @@ def warm_up_jobs():
 def run():
     matrices = _matrices()
     for n_tokens in SEEN:
-        _times(n_tokens, matrices, 1)
-    samples = [_times(n_tokens, matrices, 8) for n_tokens in NEW]
-    rows = []
-    for name in samples[0]:
-        row = {column: statistics.median(t for s in samples for t in s[name][calls]) for column, calls in CALLS.items()}
+        _calls(n_tokens, matrices)()
+    # Each sample starts with a known count, as a model's layer follows other calls. That warms the processor's caches.
+    known, rows = _calls(SEEN[0], matrices), []
+    samples = [[call() for call in (known, *[_calls(n_tokens, matrices)] * 6)][1:] for n_tokens in NEW]
+    for name in samples[0][0]:
+        row = {column: statistics.median(t[name] for s in samples for t in s[calls]) for column, calls in CALLS.items()}
         rows.append({"Pass": name, **row, "First over repeated": row["First call"] / row["Repeated"]})
     return rows

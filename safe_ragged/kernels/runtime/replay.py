@@ -24,38 +24,44 @@ from .stand_ins import Memory, Recording, StandIn
 
 _Launcher = TypeVar("_Launcher", bound=Callable[..., Any])
 
-_CONSTANTS = frozenset((type(None), bool, float, str, Format, *FORMATS.values()))
+_PLAIN_VALUES = frozenset((int, bool, float, str, Format, *FORMATS.values()))
 _REFUSED: Any = object()
 
 _plans: dict[tuple[Any, ...], list[Plan]] = {}
 _runs: dict[tuple[Any, ...], Run] = {}
 
 
-def _inspect(arguments: tuple[Any, ...], kind: list[Any], sizes: list[int], addresses: list[int]) -> bool:
-    """Fill in what a plan is made for, what it takes late, and the tensors' addresses. False for an unknown type."""
+def _inspect(arguments: tuple[Any, ...], facts: list[Any], addresses: list[int]) -> bool:
+    """Fill in all that a launcher can see of the arguments, and the tensors' addresses. False for an unknown type."""
     for argument in arguments:
-        its_type = type(argument)
-        if its_type in _CONSTANTS:
-            kind.append(argument)
-        elif its_type in PLAIN_TYPES:
+        if argument is None:
+            facts.append(None)
+        elif (its_type := type(argument)) in PLAIN_TYPES:
             addresses.append(address := argument.data_ptr())
-            shape = argument.shape
-            if len(shape) < 3:
-                kind += argument.dtype, argument.get_device(), address & 15, len(shape)
-                sizes += shape
-                sizes += argument.stride()
-            else:
-                kind += argument.dtype, argument.get_device(), address & 15, shape, argument.stride()
-        elif its_type is int:
-            kind.append(int)
-            sizes.append(argument)
-        elif not isinstance(argument, tuple) or not _inspect(argument, kind, sizes, addresses):
+            facts.append((argument.shape, argument.stride(), argument.dtype, argument.get_device(), address & 15))
+        elif its_type in _PLAIN_VALUES:
+            facts.append(argument)
+        elif not isinstance(argument, tuple) or not _inspect(argument, facts, addresses):
             return False
     return True
 
 
+def _split(facts: list[Any]) -> tuple[tuple[Any, ...], list[int]]:
+    """Into what a plan is made for, and the sizes that it takes late."""
+    kind, sizes = [], []
+    for fact in facts:
+        if type(fact) is int:
+            sizes.append(fact)
+            fact = int
+        elif type(fact) is tuple and len(fact[1]) < 3:
+            sizes += (*fact[0], *fact[1])
+            fact = len(fact[1]), *fact[2:]
+        kind.append(fact)
+    return tuple(kind), sizes
+
+
 def _stand_in(recording: Recording, memories: list[Memory], argument: Any) -> Any:
-    """The same walk as `_inspect`."""
+    """Its late numbers are those of `_split`, in that order."""
     if isinstance(argument, Tensor):
         memories.append(Memory(f"arg{len(memories)}", argument.data_ptr() & 15))
         late = recording.arithmetic.input if argument.dim() < 3 else int
@@ -106,27 +112,24 @@ def replayed(launcher: _Launcher) -> _Launcher:
     @functools.wraps(launcher)
     def call(*arguments: Any) -> Any:
         first = arguments[0]
-        kind: list[Any] = [launcher]
-        sizes: list[int] = []
+        facts: list[Any] = [launcher]
         addresses: list[int] = []
-        if not is_direct(first) or not _inspect(arguments, kind, sizes, addresses):
+        if not is_direct(first) or not _inspect(arguments, facts, addresses):
             return launcher(*arguments)
-        if first.dtype == torch.float32:
-            kind.append(torch.backends.cuda.matmul.fp32_precision)
-        key = *kind, *sizes
-        run = _runs.get(key)
+        if first.dtype is torch.float32:
+            facts.append(torch.backends.cuda.matmul.fp32_precision)
+        run = _runs.get(key := tuple(facts))
         if run is None:
-            if len(_runs) >= CACHED_PLANS:
-                _runs.clear()
-            if len(_plans) >= CACHED_PLANS:
-                _plans.clear()
-            plans = _plans.setdefault(tuple(kind), [])
-            for plan in plans:
+            for cache in (_runs, _plans):
+                if len(cache) >= CACHED_PLANS:
+                    cache.clear()
+            kind, sizes = _split(facts)
+            for plan in _plans.setdefault(kind, []):
                 if run := plan(*sizes):
                     _runs[key] = run
                     break
             else:
-                return _record(launcher, arguments, plans)
+                return _record(launcher, arguments, _plans.setdefault(kind, []))
         if run is _REFUSED:
             return launcher(*arguments)
         enter_context(first)
