@@ -106,9 +106,9 @@ def test_every_code_and_scale_is_decoded_exactly(name):
         w = QuantizedWeights.from_int4(codes.view(torch.int32), scales, zero_points=zero_points)
     x, ids = torch.eye(128, device="cuda").bfloat16(), torch.zeros(128, 1, dtype=torch.int32, device="cuda")
     projection = check_projection("w", w, "bias", None, x)
-    rows, _, _, blocks = stage_rows(x, ids, None, projection, True)
+    rows, _, _, blocks, counters = stage_rows(x, ids, None, projection, True)
     tiles = choose_tiles(ids, projection)
-    got, _ = project(rows, None, projection, blocks[tiles.m], None, x.dtype, tiles)
+    got, _ = project(rows, None, projection, blocks[tiles.m], counters, None, x.dtype, tiles)
     expected = w.dequantize(torch.bfloat16)[0]
     is_finite = expected.isfinite().all(0)
     assert torch.equal(got[:, is_finite], expected[:, is_finite]) and not got[:, ~is_finite].isfinite().any()

@@ -15,12 +15,12 @@ from .pipeline import add_biases, next_stage, row_pointers, store_tile, weight_r
 
 @gluon.jit
 def consume(Out, buffer, ring, stage, phase, place, operands, ME: gl.constexpr, P: gl.constexpr):
-    x, weights, full, empty = ring
+    x, weights, full, empty, _ = ring
     expert, start, height, n = place
     w, XScales, OutScales, alpha, limit = operands
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, P.box, 32])
     if height <= 64 * ME:
-        for _ in range(P.steps):
+        for _step in range(P.steps):
             mbarrier.wait(full.index(stage), phase)
             mbarrier.arrive(empty.index(stage))
             stage, phase = next_stage(stage, phase, P)
@@ -56,6 +56,7 @@ def consume(Out, buffer, ring, stage, phase, place, operands, ME: gl.constexpr, 
             gl.static_assert(P.box == 128, "a side must be one block of the activation")
             hidden = activate(first, second, alpha, limit, P.gate).to(gl.float16 if P.is_float16 else gl.bfloat16)
             values, scales = scale_for_e4m3(hidden, P.power_of_two)
-            gl.store(OutScales + rows[:, None] * (P.n_out // 128) + n // 128, scales, mask=lanes[:, None] < height)
+            scales = gl.convert_layout(scales.reshape([64]), rows.type.layout, True)
+            gl.store(OutScales + rows * (P.n_out // 128) + n // 128, scales, mask=lanes < height)
             store_tile(Out, buffer, values, start, height, 64 * ME, n)
     return stage, phase

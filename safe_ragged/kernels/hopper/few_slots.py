@@ -23,6 +23,13 @@ from ..runtime.dependent import await_inputs
 from ..slots import id_scalars, load_experts
 from .pipeline import row_pointers
 
+# Four e4m3 values in a word, to float32. Bytes that a loop carries would take a register each.
+_WIDEN = gl.constexpr(
+    "{ .reg .b16 low, high, a, b; .reg .b32 pair; mov.b32 {low, high}, $4;"
+    "cvt.rn.f16x2.e4m3x2 pair, low; mov.b32 {a, b}, pair; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b;"
+    "cvt.rn.f16x2.e4m3x2 pair, high; mov.b32 {a, b}, pair; cvt.f32.f16 $2, a; cvt.f32.f16 $3, b; }"
+)
+
 
 @gluon.jit(do_not_specialize=["map_length", "n_experts"])
 def fp8_slot_kernel(
@@ -39,36 +46,34 @@ def fp8_slot_kernel(
     lanes, n = gl.arange(0, BN, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT))), gl.program_id(0) * WIDTH
     rows = gl.minimum(n + lanes % WIDTH, N_OUT - 1) + lanes // WIDTH * N_OUT
     ROW: gl.constexpr = gl.SliceLayout(0, LAYOUT)
-    ks = (
-        128 * gl.arange(0, BLOCKS, gl.SliceLayout(1, ROW))[:, None] + gl.arange(0, 128, gl.SliceLayout(0, ROW))[None, :]
-    )
-    Values = row_pointers(w.matrices, expert, rows)[:, None][:, :, None] + ks[None, :, :]
-    blocks = gl.arange(0, BLOCKS, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))
-    Scales = row_pointers(w.scales, expert, rows // 128)[:, None] + blocks[None, :]
+    blocks, words = gl.arange(0, BLOCKS, gl.SliceLayout(1, ROW))[:, None], gl.arange(0, 32, gl.SliceLayout(0, ROW))
+    Words = row_pointers(w.matrices, expert, rows).to(gl.pointer_type(gl.int32))[:, None][:, :, None]
+    Words = gl.multiple_of(Words, [16, 16, 16]) + (32 * blocks + words[None, :])[None, :, :]
+    Scales = row_pointers(w.scales, expert, rows // 128)[:, None][:, :, None] + blocks[None, :, :]
     kept = expert >= 0
-    coming = gl.load(Values, mask=kept), gl.load(Scales, mask=kept)
+    coming = gl.load(Words, mask=kept), gl.load(Scales, mask=kept)
     if GATE is None:  # the projection up has waited for the ids, so the first step is read while that still runs
         await_inputs(OVERLAP)
         gl.store(RowOf + slot, gl.where(kept, slot, -1), mask=n == 0)
 
     if kept:
+        ONE_ROW: gl.constexpr = gl.SliceLayout(0, gl.BlockedLayout([1, 1, 16], LAYOUT.threads_per_warp, LAYOUT.warps_per_cta, [2, 1, 0]))
+        ks = 128 * gl.arange(0, BLOCKS, gl.SliceLayout(1, ONE_ROW))[:, None] + gl.arange(0, 128, gl.SliceLayout(0, ONE_ROW))[None, :]
         Row = X + (slot if GATE is None else slot // K).to(gl.int64) * row_stride
-        sums = gl.zeros(
-            [BN, BLOCKS, 8],
-            gl.float32,
-            gl.BlockedLayout([1, 1, 1], LAYOUT.threads_per_warp, LAYOUT.warps_per_cta, [2, 1, 0]),
-        )
-        for k in range(0, N_IN, 128 * BLOCKS):
-            row = gl.load(Row + (k + ks).to(gl.int64) * k_stride)
+        THREADS: gl.constexpr = gl.BlockedLayout([1, 1, 1], LAYOUT.threads_per_warp, LAYOUT.warps_per_cta, [2, 1, 0])
+        sums = gl.zeros([BN, BLOCKS, 8], gl.float32, THREADS)
+        for first in range(0, N_IN // 128, BLOCKS):
+            row = gl.load(Row + (128 * first + ks).to(gl.int64) * k_stride)
             codes, scales = coming
-            ahead = k + 128 * BLOCKS
-            coming = gl.load(Values + ahead, mask=ahead < N_IN), gl.load(Scales + ahead // 128, mask=ahead < N_IN)
+            ahead = first + BLOCKS
+            coming = gl.load(Words + 32 * ahead, ahead < N_IN // 128), gl.load(Scales + ahead, ahead < N_IN // 128)
             row, row_scales = scale_for_e4m3(row, POWER_OF_TWO)
-            row = row.to(gl.float8e4nv).to(gl.float32)
-            products = codes.to(gl.float8e4nv, bitcast=True).to(gl.float32) * row[None, :, :]
-            own = gl.sum(products.reshape([BN, BLOCKS, 8, 16]), 3)  # within a thread
-            factors = scale_value(scales)[:, :, None] * row_scales[None, :, :]
-            sums += gl.convert_layout(own, sums.type.layout, True) * gl.convert_layout(factors, sums.type.layout, True)
+            row = (row.to(gl.float8e4nv).to(gl.float32) * row_scales)[None, :, :]
+            v = gl.inline_asm_elementwise(_WIDEN, "=r,=r,=r,=r,r", [codes], (gl.float32,) * 4, True, 1)
+            values = gl.join(gl.join(v[0], v[2]), gl.join(v[1], v[3])).reshape([BN, BLOCKS, 128])
+            products = gl.convert_layout(values, row.type.layout, True) * row
+            own = gl.convert_layout(gl.sum(products.reshape([BN, BLOCKS, 8, 16]), 3), THREADS, True)
+            sums += own * gl.convert_layout(scale_value(scales), THREADS, True)
         total = gl.convert_layout(gl.sum(gl.sum(sums, 2), 1), rows.type.layout, True)
         if w.bias is not None:
             total += gl.load(row_pointers(w.bias, expert, rows)).to(gl.float32)
@@ -86,7 +91,7 @@ def slot_matmul(
     (n_experts, n_in, width), blocks = projection.shape, tiles.k // 128
     out, row_indx = slot_outputs(x, projection, expert_ids, gate)
     in_warp, warps = min(blocks, 4), min(cdiv(blocks, 4), tiles.warps)
-    layout = gl.BlockedLayout([1, 1, 16], [4 // in_warp, in_warp, 8], [tiles.warps // warps, warps, 1], [2, 1, 0])
+    layout = gl.BlockedLayout([1, 1, 4], [4 // in_warp, in_warp, 8], [tiles.warps // warps, warps, 1], [2, 1, 0])
     launch(
         fp8_slot_kernel, (cdiv(width, tiles.n), expert_ids.numel()), out, row_indx, x, kernel_weights(projection),
         expert_ids, expert_map, *id_scalars(expert_ids, expert_map), n_experts, *x.stride(),

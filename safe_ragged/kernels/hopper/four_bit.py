@@ -18,29 +18,32 @@ from ..gemm.gates import activate
 from .pipeline import add_biases, next_stage, row_pointers, store_tile, weight_rows
 from .staging import reorder
 
-# One product moves a nibble's sign to bit 15 and its magnitude to bits 6 to 8: a bfloat16 that is 2^126 too small.
-_MXFP4 = gl.constexpr(
-    "{ .reg .b32 a, upper, big, scale; mov.b32 big, 0x7E807E80; mov.b32 scale, {$9, $9}; shr.u32 upper, $8, 8;"
-    + "".join(
-        f"and.b32 a, {'upper' if j > 1 else '$8'}, {0xF000F << j % 2 * 4}; mul.lo.u32 a, a, {0x1040 >> j % 2 * 4};"
-        "and.b32 a, a, 0x81C081C0; mul.rn.bf16x2 a, a, big; mul.rn.bf16x2 a, a, scale;"
-        f"mov.b32 {{${2 * j}, ${2 * j + 1}}}, a;"
-        for j in range(4)
-    )
-    + "}"
+# Two E8M0 bytes to 16 bits each, `$0`; to bfloat16 factors of 2^126 times the scale, as far as that range goes, `$1`;
+# and whether any scale in the warp is beyond it, `$2`.
+_E8M0 = gl.constexpr(
+    "{ .reg .b32 most, cut; .reg .pred p; mov.b32 most, 0x00800080; prmt.b32 $0, $3, 0, 0x4140;"
+    "min.u16x2 cut, $0, most; mad.lo.u32 $1, cut, 128, 0x3F003F00;"
+    "setp.ne.u32 p, cut, $0; vote.sync.any.pred p, p, -1; selp.b32 $2, 1, 0, p; }"
 )
 
 
 @gluon.constexpr_function
-def _e8m0_code(n_pairs):
-    """Each thread of a quad has two E8M0 bytes, and gets those of all as bfloat16. 0 is 2^-127, and 255 is NaN."""
-    code = "{ .reg .b32 a, b, least, zero; mov.b32 least, 0x00400040; mov.b32 zero, 0;"
-    code += (
-        f"prmt.b32 a, ${2 * n_pairs}, 0, 0x4140; shl.b32 a, a, 7; max.bf16x2 a, a, least; fma.rn.bf16x2 a, a, zero, a;"
-    )
-    for i in range(n_pairs):
-        code += f"shfl.sync.idx.b32 b, a, {i}, 0x1C1F, -1; mov.b32 {{${2 * i}, ${2 * i + 1}}}, b;"
-    return code + "}"
+def _mxfp4_code(thread):
+    """From two words and the results of `_E8M0` to 16 values. Their scales are those of `thread` in the quad."""
+    code = "{ .reg .b32 a<8>, upper, usual, pair, s<2>, c; .reg .b16 low, high; .reg .pred p;"
+    code += f"shfl.sync.idx.b32 usual, $19, {thread}, 0x1C1F, -1;"
+    to_scales = "mov.b32 {low, high}, pair; mov.b32 s0, {low, low}; mov.b32 s1, {high, high};"
+    scale_all = to_scales + "".join(f"mul.rn.bf16x2 a{i}, a{i}, s{i // 4};" for i in range(8))
+    for i in range(8):
+        # One product moves a nibble's sign to bit 15 and its magnitude to bits 6 to 8: a bfloat16 2^126 too small.
+        code += f"shr.u32 upper, ${16 + i // 4}, {i % 4 // 2 * 8}; and.b32 a{i}, upper, {0xF000F << i % 2 * 4};"
+        code += f"mul.lo.u32 a{i}, a{i}, {0x1040 >> i % 2 * 4}; and.b32 a{i}, a{i}, 0x81C081C0;"
+    # Scales above 2 are rare, and take another factor first. Byte 255 gives infinity, and that times 0 is NaN.
+    code += f"setp.eq.u32 p, $20, 0; @p bra.uni done; shfl.sync.idx.b32 pair, $18, {thread}, 0x1C1F, -1;"
+    code += "mov.b32 c, 0x00800080; max.u16x2 pair, pair, c; shl.b32 pair, pair, 7; mov.b32 c, 0;"
+    code += "fma.rn.bf16x2 pair, pair, c, pair; mov.b32 c, 0x3F003F00; mul.rn.bf16x2 pair, pair, c;" + scale_all
+    code += "done: mov.b32 pair, usual;" + scale_all
+    return code + "".join(f"mov.b32 {{${2 * i}, ${2 * i + 1}}}, a{i};" for i in range(8)) + "}"
 
 
 @gluon.constexpr_function
@@ -82,105 +85,103 @@ def _load_scales(w, expert, rows, step, P: gl.constexpr):
 
 
 @gluon.jit
-def _for_each_block(runs, P: gl.constexpr):
-    """From `[outputs, runs, 1]` to `[outputs, blocks of 32 inputs, 1]`."""
-    both = gl.join(runs, runs).permute([0, 1, 3, 2]).reshape([P.box, 2 * runs.shape[1], 1])
-    if both.shape[1] < P.k // 32:
-        return _for_each_block(both, P)
+def _columns(tile):
+    """Cut `[outputs, n, threads]` into a tuple of `n`."""
+    if tile.shape[1] == 1:
+        return (gl.convert_layout(tile, _word_layout(), True),)
     else:
-        return both
-
-
-@gluon.jit
-def _parts(blocks):
-    """Cut `[outputs, blocks, threads]` into a tuple of two blocks each."""
-    if blocks.shape[1] == 2:
-        return (blocks,)
-    else:
-        halves = blocks.reshape([blocks.shape[0], 2, blocks.shape[1] // 2, blocks.shape[2]]).permute([0, 2, 3, 1])
-        first, second = gl.split(halves)
-        return _parts(first) + _parts(second)
-
-
-@gluon.jit
-def _join_four(a, b, c, d):
-    """Two new dimensions, which count these in their order."""
-    return gl.join(gl.join(a, c), gl.join(b, d))
-
-
-@gluon.jit
-def _as_words(values, P: gl.constexpr):
-    """Give `[outputs, runs, 1 or 4]` an entry for each word of a step."""
-    if values.shape[1] < P.k // 32:
-        values = _for_each_block(values, P)
-    words = gl.zeros([P.box, P.k // 32, 4], gl.int32, _word_layout())
-    return _parts(gl.broadcast(gl.convert_layout(values, _word_layout(), assert_trivial=True), words)[0])
+        first, second = gl.split(tile.reshape([tile.shape[0], 2, tile.shape[1] // 2, tile.shape[2]]).permute([0, 2, 3, 1]))
+        return _columns(first) + _columns(second)
 
 
 @gluon.jit
 def _factors(stored, rows, has_zero_points: gl.constexpr, P: gl.constexpr):
-    """From `_load_scales` to the scale and the zero point of each word, in the `_parts` of a step."""
+    """From `_load_scales` to what `_decode` takes."""
     scales, zeros = stored
     if P.format == "mxfp4":
-        N: gl.constexpr = P.k // 32
-        parts = gl.inline_asm_elementwise(
-            _e8m0_code(N // 2), "=h," * N + "r", [scales.to(gl.int32)], (gl.bfloat16,) * N, True, 1
-        )
-        if N == 8:
-            even, odd = (
-                _join_four(parts[0], parts[2], parts[4], parts[6]),
-                _join_four(parts[1], parts[3], parts[5], parts[7]),
-            )
-            joined = gl.join(even, odd)
-        else:
-            joined = _join_four(parts[0], parts[1], parts[2], parts[3])
-        scales = _as_words(joined.reshape([P.box, 4, N]).permute([0, 2, 1]), P)
-        return scales, scales
+        return gl.inline_asm_elementwise(_E8M0, "=&r,=r,=r,r", [scales.to(gl.int32)], (gl.int32,) * 3, False, 1)
     else:
         BITS: gl.constexpr = 0x4300 if scales.dtype == gl.bfloat16 else 0x6400
         if has_zero_points:
             codes = (zeros >> (rows % 8 * 4)[:, None, None]) & 15
         else:
             codes = gl.full(scales.shape, 8, gl.int32, _word_layout())
-        return _as_words(scales, P), _as_words((codes | BITS).to(gl.int16).to(scales.dtype, bitcast=True), P)
+        return _columns(scales), _columns((codes | BITS).to(gl.int16).to(scales.dtype, bitcast=True))
 
 
 @gluon.jit
-def _decode(words, scales, zeros, P: gl.constexpr):
-    """`[outputs, inputs]` in the order of `reorder`."""
-    words = gl.convert_layout(words, _word_layout(), assert_trivial=True)
-    scales = gl.convert_layout(scales, _word_layout(), assert_trivial=True)
-    zeros = gl.convert_layout(zeros, _word_layout(), assert_trivial=True)
-    CODE: gl.constexpr = _MXFP4 if P.format == "mxfp4" else _int4_code(scales.dtype == gl.bfloat16)
-    v = gl.inline_asm_elementwise(CODE, "=h," * 8 + "r,h,h", [words, scales, zeros], (scales.dtype,) * 8, True, 1)
-    values = gl.join(_join_four(v[0], v[2], v[4], v[6]), _join_four(v[1], v[3], v[5], v[7]))
-    return values.permute([0, 1, 3, 4, 2, 5]).reshape([P.box, 64])
+def _arrange(v, FIRST: gl.constexpr, P: gl.constexpr):
+    """From the eight values of each word, pair by pair, to `[outputs, 32]` in the order of `reorder`."""
+    lows = gl.join(gl.join(v[FIRST], v[FIRST + 4]), gl.join(v[FIRST + 2], v[FIRST + 6]))
+    highs = gl.join(gl.join(v[FIRST + 1], v[FIRST + 5]), gl.join(v[FIRST + 3], v[FIRST + 7]))
+    return gl.join(lows, highs).permute([0, 1, 3, 4, 2, 5]).reshape([P.box, 32])
 
 
 @gluon.jit
-def consume(Out, buffer, ring, stage, phase, place, operands, ME: gl.constexpr, P: gl.constexpr):
-    x, weights, full, empty = ring
+def _int4_word(words, factors, BLOCK: gl.constexpr):
+    RUN: gl.constexpr = BLOCK * len(factors[0]) // len(words)
+    operands = [words[BLOCK], factors[0][RUN], factors[1][RUN]]
+    CODE: gl.constexpr = _int4_code(operands[1].dtype == gl.bfloat16)
+    return gl.inline_asm_elementwise(CODE, "=h," * 8 + "r,h,h", operands, (operands[1].dtype,) * 8, True, 1)
+
+
+@gluon.jit
+def _decode(words, factors, PART: gl.constexpr, P: gl.constexpr):
+    """`[outputs, 64]`: the weights in blocks `2 * PART` and `2 * PART + 1` of a step."""
+    if P.format == "mxfp4":
+        operands = [words[2 * PART], words[2 * PART + 1], factors[0], factors[1], factors[2]]
+        v = gl.inline_asm_elementwise(_mxfp4_code(PART), "=h," * 16 + "r,r,r,r,r", operands, (gl.bfloat16,) * 16, False, 1)
+    else:
+        v = _int4_word(words, factors, 2 * PART) + _int4_word(words, factors, 2 * PART + 1)
+    return gl.join(_arrange(v, 0, P), _arrange(v, 8, P)).permute([0, 2, 1]).reshape([P.box, 64])
+
+
+@gluon.jit
+def _fill(tile, M: gl.constexpr):
+    """Repeat the rows up to `M`. The store clips them."""
+    if tile.shape[0] < M:
+        return _fill(gl.join(tile, tile).permute([2, 0, 1]).reshape([2 * tile.shape[0], tile.shape[1]]), M)
+    else:
+        return tile
+
+
+@gluon.jit
+def consume(Out, buffer, ring, stage, phase, place, operands, ME: gl.constexpr, P: gl.constexpr, M: gl.constexpr):
+    """Multiply only as many rows as the block needs: `M`, or half of that, down to `P.least_m`."""
+    if M > P.least_m:
+        if place[2] <= M // 2:
+            stage, phase = consume(Out, buffer, ring, stage, phase, place, operands, ME, P, M // 2)
+        else:
+            stage, phase = _multiply(Out, buffer, ring, stage, phase, place, operands, ME, P, M)
+    else:
+        stage, phase = _multiply(Out, buffer, ring, stage, phase, place, operands, ME, P, M)
+    return stage, phase
+
+
+@gluon.jit
+def _multiply(Out, buffer, ring, stage, phase, place, operands, ME: gl.constexpr, P: gl.constexpr, M: gl.constexpr):
+    x, weights, full, empty, _places = ring
     expert, start, height, n = place
     w, _, _, alpha, limit = operands
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, P.m, 16])
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, M, 16])
     lanes = ME * P.box + gl.arange(0, P.box, gl.SliceLayout(1, gl.SliceLayout(2, _word_layout())))
     rows = weight_rows(n, lanes, 0, P), weight_rows(n, lanes, 1, P)
     coming = _load_scales(w, expert, rows[0], 0, P), _load_scales(w, expert, rows[1], 0, P)
-    total = gl.zeros([2 * P.box, P.m], gl.float32, MMA)
+    total = gl.zeros([2 * P.box, M], gl.float32, MMA)
     for step in range(P.steps):
         factors = [_factors(coming[side], rows[side], w.zero_points is not None, P) for side in (0, 1)]
         coming = _load_scales(w, expert, rows[0], step + 1, P), _load_scales(w, expert, rows[1], step + 1, P)
         mbarrier.wait(full.index(stage), phase)
         boxes = [weights.index((stage * P.boxes + ME) * 2 + side) for side in (0, 1)]
         words = [box.load(gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0])) for box in boxes]
-        words = [_parts(side.reshape([P.box, P.k // 32, 4])) for side in words]
+        words = [_columns(side.reshape([P.box, P.k // 32, 4])) for side in words]
         pending = total
         for part in gl.static_range(P.k // 64):  # each is decoded while the one before is multiplied
-            sides = [_decode(words[side][part], factors[side][0][part], factors[side][1][part], P) for side in (0, 1)]
+            sides = [_decode(words[side], factors[side], part, P) for side in (0, 1)]
             # Rows r and r + 8 of the operand lie in one thread, so that is where the two sides go.
             left = gl.join(sides[0], sides[1]).reshape([P.box // 8, 8, 64, 2]).permute([0, 3, 1, 2])
             left = gl.convert_layout(left.reshape([2 * P.box, 64]), gl.DotOperandLayout(0, MMA, 2), True)
-            right = x.index(stage).slice(64 * part, 64, dim=1).permute([1, 0])
+            right = x.index(stage).slice(0, M).slice(64 * part, 64, dim=1).permute([1, 0])
             pending = warpgroup_mma(left, right, pending, is_async=True)
             if part > 0 and part < P.k // 64 - 1:  # frees the registers of the part before
                 pending = warpgroup_mma_init(warpgroup_mma_wait(1, deps=[pending]))
@@ -188,13 +189,13 @@ def consume(Out, buffer, ring, stage, phase, place, operands, ME: gl.constexpr, 
         mbarrier.arrive(empty.index(stage))
         stage, phase = next_stage(stage, phase, P)
 
-    first, second = gl.split(total.reshape([P.box // 8, 2, 8, P.m]).permute([3, 0, 2, 1]).reshape([P.m, P.box, 2]))
+    first, second = gl.split(total.reshape([P.box // 8, 2, 8, M]).permute([3, 0, 2, 1]).reshape([M, P.box, 2]))
     outputs = ME * P.box + gl.arange(0, P.box, gl.SliceLayout(0, first.type.layout))
     first, second = add_biases(first, second, w, expert, n, outputs, P)
     if P.gate is None:
-        store_tile(Out, buffer, first, start, height, 0, n + ME * P.box)
-        store_tile(Out, buffer, second, start, height, 0, n + P.side + ME * P.box)
+        store_tile(Out, buffer, _fill(first, P.m), start, height, 0, n + ME * P.box)
+        store_tile(Out, buffer, _fill(second, P.m), start, height, 0, n + P.side + ME * P.box)
     else:
         hidden = reorder(activate(first, second, alpha, limit, P.gate))
-        store_tile(Out, buffer, hidden, start, height, 0, n + ME * P.box)
+        store_tile(Out, buffer, _fill(hidden, P.m), start, height, 0, n + ME * P.box)
     return stage, phase

@@ -11,17 +11,18 @@ from ..runtime import cdiv, empty, launch
 from ..slots import id_scalars
 from .few_slots import slot_matmul
 from .matmul import project
-from .pipeline import Blocks
+from .pipeline import Blocks, Slots
 from .staging import stage_rows_kernel
 from .tiles import choose_tiles, needs_sort, slot_tiles
 
 
 def stage_rows(
     x: Tensor, expert_ids: Tensor, expert_map: Tensor | None, up: Projection, sorts: bool
-) -> tuple[Tensor, Tensor | None, Tensor, dict[int, Blocks]]:
-    """Return the rows, their scales, `row_indx`, and the blocks for each row count of a tile."""
+) -> tuple[Tensor, Tensor | None, Tensor, dict[int, Blocks | Slots], Tensor]:
+    """Return the rows, their scales, `row_indx`, the blocks for each row count of a tile, and the tile counters."""
     (n_tokens, k), n_rows, (n_experts, width, _) = expert_ids.shape, expert_ids.numel(), up.shape
-    slot_experts = None
+    scalars, counters = id_scalars(expert_ids, expert_map), empty(x, (2,), torch.int32)
+    blocks: dict[int, Blocks | Slots]
     if sorts:
         base, _, _, row_indx = route(expert_ids, n_experts, expert_map)
         sizes, offs, block_offs, schedule = layout_for_rows(n_experts, n_rows).views(base)
@@ -29,17 +30,18 @@ def stage_rows(
             m: Blocks(schedule.select(0, i), sizes, offs, block_offs.select(0, i)) for i, m in enumerate(BLOCK_SIZES)
         }
     else:
-        row_indx, slot_experts = empty(x, expert_ids.shape, torch.int32), empty(x, (n_rows,), torch.int32)
-        blocks = dict.fromkeys((8, *BLOCK_SIZES), Blocks(slot_experts))
+        row_indx = empty(x, expert_ids.shape, torch.int32)
+        blocks = dict.fromkeys((8, *BLOCK_SIZES), Slots(expert_ids, expert_map, *scalars))
     is_fp8 = up.format.name == "fp8"
     rows = empty(x, (n_rows, width), torch.float8_e4m3fn if is_fp8 else x.dtype)
     scales = empty(x, (n_rows, width // 128), torch.float32) if is_fp8 else None
     launch(
-        stage_rows_kernel, (n_tokens, cdiv(width, 1024)), rows, scales, row_indx, slot_experts, x, expert_ids,
-        expert_map, *id_scalars(expert_ids, expert_map), n_experts, *x.stride(),
-        WIDTH=width, K=k, BLOCKS=8, POWER_OF_TWO=up.format.input_power_of_two, follows=sorts, num_warps=2,
+        stage_rows_kernel, (n_tokens, cdiv(width, 1024)), rows, scales, row_indx, counters, x, expert_ids,
+        expert_map, *scalars, n_experts, *x.stride(),
+        WIDTH=width, K=k, BLOCKS=8, POWER_OF_TWO=up.format.input_power_of_two, SORTED=sorts,
+        follows=sorts, num_warps=2,
     )  # fmt: skip
-    return rows, scales, row_indx, blocks
+    return rows, scales, row_indx, blocks, counters
 
 
 def experts(
@@ -57,8 +59,8 @@ def experts(
         for projection, its_gate in steps:
             rows, row_indx = slot_matmul(rows, projection, expert_ids, expert_map, its_gate, slot_tiles(projection))
     else:
-        rows, scales, row_indx, blocks = stage_rows(x, expert_ids, expert_map, up, sorts)
+        rows, scales, row_indx, blocks, counters = stage_rows(x, expert_ids, expert_map, up, sorts)
         for projection, its_gate in steps:
             tiles = choose_tiles(expert_ids, projection)
-            rows, scales = project(rows, scales, projection, blocks[tiles.m], its_gate, x.dtype, tiles)
+            rows, scales = project(rows, scales, projection, blocks[tiles.m], counters, its_gate, x.dtype, tiles)
     return combine(rows, row_indx, weights)

@@ -14,30 +14,30 @@ from ..gemm.gates import pairing_of
 from ..gemm.tiles import Tiles, grid_size
 from ..gemm.weights import kernel_weights
 from ..runtime import Descriptor, cdiv, empty, launch, ragged_descriptor, whole_descriptor
-from ..runtime.dependent import await_inputs
 from . import eight_bit, four_bit
-from .pipeline import Blocks, Variant, find_tile, produce
+from .pipeline import Blocks, Slots, Variant, next_place, produce
 
 _REGISTERS_PER_SM = 2**16
 _PRODUCER_REGISTERS = gl.constexpr(32)
 
 
 @gluon.jit
-def _consumer(Out, buffer, ring, work, operands, ME: gl.constexpr, P: gl.constexpr):
-    stage, phase = 0, 0
-    for tile in range(gl.program_id(0), work[1] * P.tiles_n, gl.num_programs(0)):
-        place = find_tile(work, tile, P)
-        if place[2] > 0:
-            if P.format == "fp8":
-                stage, phase = eight_bit.consume(Out, buffer, ring, stage, phase, place, operands, ME, P)
-            else:
-                stage, phase = four_bit.consume(Out, buffer, ring, stage, phase, place, operands, ME, P)
+def _consumer(Out, buffer, ring, operands, ME: gl.constexpr, P: gl.constexpr):
+    stage, phase = gl.to_tensor(0), gl.to_tensor(0)
+    expert, start, height, n = next_place(ring, stage, phase)
+    while height > 0:
+        place = expert, start, height, n
+        if P.format == "fp8":
+            stage, phase = eight_bit.consume(Out, buffer, ring, stage, phase, place, operands, ME, P)
+        else:
+            stage, phase = four_bit.consume(Out, buffer, ring, stage, phase, place, operands, ME, P, P.m)
+        expert, start, height, n = next_place(ring, stage, phase)
     tma.store_wait(0)
 
 
 @gluon.jit(do_not_specialize=["n_experts", "n_rows"])
 def hopper_matmul_kernel(
-    Out, OutScales, X, XScales, Matrices, w, blocks, n_experts, n_rows, alpha, limit,
+    Out, OutScales, X, XScales, Matrices, w, blocks, Counters, n_experts, n_rows, alpha, limit,
     P: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
     rows = gl.allocate_shared_memory(X.dtype, [P.stages, P.m, P.k], X.layout)
@@ -45,30 +45,26 @@ def hopper_matmul_kernel(
     weights = gl.allocate_shared_memory(Matrices.dtype, [P.stages * 2 * P.boxes, BOX[0], BOX[1]], Matrices.layout)
     full = gl.allocate_shared_memory(gl.int64, [P.stages, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [P.stages, 1], mbarrier.MBarrierLayout())
+    places = gl.allocate_shared_memory(gl.int32, [4 * P.stages, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     for i in gl.static_range(P.stages):
         mbarrier.init(full.index(i), count=1)
         mbarrier.init(empty.index(i), count=P.consumers)
     fence_async_shared()
-    await_inputs(OVERLAP)
 
-    n_blocks = n_rows if blocks.sizes is None else gl.load(blocks.block_offs + n_experts)
-    ring, work, operands = (
-        (rows, weights, full, empty),
-        (blocks, n_blocks, n_rows),
-        (w, XScales, OutScales, alpha, limit),
-    )
+    ring, operands = (rows, weights, full, empty, places), (w, XScales, OutScales, alpha, limit)
+    Counter = Counters + (1 if P.gate is None else 0)
     first = gl.allocate_shared_memory(Out.dtype, Out.block_type.shape, Out.layout)
     if P.consumers == 1:
         gl.warp_specialize([
-            (_consumer, (Out, first, ring, work, operands, gl.constexpr(0), P)),
-            (produce, (X, Matrices, w, ring, work, P)),
+            (_consumer, (Out, first, ring, operands, gl.constexpr(0), P)),
+            (produce, (X, Matrices, w, ring, blocks, Counter, n_experts, n_rows, P, OVERLAP)),
         ], [1], [_PRODUCER_REGISTERS])  # fmt: skip
     else:
         second = gl.allocate_shared_memory(Out.dtype, Out.block_type.shape, Out.layout)
         gl.warp_specialize([
-            (_consumer, (Out, first, ring, work, operands, gl.constexpr(0), P)),
-            (_consumer, (Out, second, ring, work, operands, gl.constexpr(1), P)),
-            (produce, (X, Matrices, w, ring, work, P)),
+            (_consumer, (Out, first, ring, operands, gl.constexpr(0), P)),
+            (_consumer, (Out, second, ring, operands, gl.constexpr(1), P)),
+            (produce, (X, Matrices, w, ring, blocks, Counter, n_experts, n_rows, P, OVERLAP)),
         ], [4, 1], [P.consumer_registers, _PRODUCER_REGISTERS])  # fmt: skip
 
 
@@ -84,13 +80,13 @@ def _registers(tiles: Tiles) -> tuple[int, int]:
     return at_launch, min((at_launch * (consumers + 1) - _PRODUCER_REGISTERS.value) // consumers // 8 * 8, 256)
 
 
-def _variant(projection: Projection, gate: Gate | None, tiles: Tiles, dtype: torch.dtype) -> Variant:
+def _variant(projection: Projection, gate: Gate | None, tiles: Tiles, dtype: torch.dtype, top_k: int) -> Variant:
     (_, n_in, width), format, consumers, side = projection.shape, projection.format, tiles.warps // 4, tiles.n // 2
     n_out, n, boxes = width // 2 if gate else width, side if gate else tiles.n, 1 if format.name == "fp8" else consumers
     return Variant(
         format.name, *format.block, format.input_power_of_two, dtype == torch.float16, gate.kind if gate else None,
         pairing_of(gate), n_in, n_out, tiles.m, n, tiles.k, cdiv(n_in, tiles.k), cdiv(n_out, n),
-        side, boxes, side // boxes, consumers, tiles.stages, _registers(tiles)[1],
+        side, boxes, side // boxes, consumers, tiles.stages, _registers(tiles)[1], max(tiles.m >> tiles.tma, 8), tiles.group, top_k,
     )  # fmt: skip
 
 
@@ -106,24 +102,26 @@ def project(
     x: Tensor,
     x_scales: Tensor | None,
     projection: Projection,
-    blocks: Blocks,
+    blocks: Blocks | Slots,
+    counters: Tensor,
     gate: Gate | None,
     dtype: torch.dtype,
     tiles: Tiles,
 ) -> tuple[Tensor, Tensor | None]:
     """Return the rows and their scales. After a gate they have the form of `stage_rows`, and else `dtype`."""
-    n_rows, n_experts, variant = x.shape[0], projection.shape[0], _variant(projection, gate, tiles, dtype)
+    n_rows, n_experts = x.shape[0], projection.shape[0]
+    variant = _variant(projection, gate, tiles, dtype, int(blocks.ids.shape[1]) if isinstance(blocks, Slots) else 0)
     is_fp8 = x_scales is not None
     out = empty(x, (n_rows, variant.n_out), x.dtype if gate else dtype)
     out_scales = empty(x, (n_rows, variant.n_out // 128), torch.float32) if gate and is_fp8 else None
     stored = 64 if is_fp8 else variant.m, variant.box
-    most_blocks = n_rows if blocks.sizes is None else n_blocks(n_experts, n_rows, variant.m)
+    most_blocks = n_rows if variant.top_k else n_blocks(n_experts, n_rows, variant.m)
     gate_constants = gate[1:] if gate else (0.0, 0.0)
     launch(
         hopper_matmul_kernel, (grid_size(most_blocks * variant.tiles_n, tiles, x), 1),
         ragged_descriptor(out, *stored, _layout(out, 1, 1, *stored)), out_scales,
         whole_descriptor(x, (variant.m, variant.k), _layout(x, variant.m, variant.k)), x_scales,
-        _matrices(projection, variant), kernel_weights(projection), blocks, n_experts, n_rows, *gate_constants,
+        _matrices(projection, variant), kernel_weights(projection), blocks, counters, n_experts, n_rows, *gate_constants,
         P=Variant(*map(gl.constexpr, variant)), num_warps=4, maxnreg=_registers(tiles)[0],
     )  # fmt: skip
     return out, out_scales

@@ -1,8 +1,11 @@
 """Hopper's main loop: a persistent, warp-specialised matmul that a format completes with its `consume` function.
 
-One warp copies tiles of rows and of packed weights into a ring of stages, with TMA. One or two warp groups multiply
-them. The weights of a tile come as two sides: gate and linear, or without a gate just two runs of outputs. A `Variant`
-is all that a kernel is compiled for.
+One warp, the producer, draws tiles from a counter, and copies their rows and packed weights into a ring of stages with
+TMA. One or two warp groups, the consumers, multiply them. The weights of a tile come as two sides: gate and linear, or
+without a gate just two runs of outputs. A `Variant` is all that a kernel is compiled for.
+
+The kernel before it must be one of ours that writes only rows and the counter. The routing is older, and so the
+producer reads that and the first weights before it waits.
 """
 
 from typing import NamedTuple
@@ -16,6 +19,8 @@ from triton.tools.ragged_tma import to_ragged_indices
 
 from ..gemm.operands import locate
 from ..rows import slice_span
+from ..runtime.dependent import await_inputs
+from ..slots import load_experts
 
 if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8):
     tma_load, tma_store = tma.async_copy_global_to_shared, tma.async_copy_shared_to_global
@@ -48,30 +53,58 @@ class Variant(NamedTuple):
     consumers: int
     stages: int
     consumer_registers: int
+    least_m: int
+    group: int
+    top_k: int
 
 
 class Blocks(NamedTuple):
-    """The blocks of rows, from the library's own sort. Unsorted, a block is one slot, and its entry is its expert."""
+    """The blocks of rows for one block size, from the library's own sort."""
 
     schedule: Tensor
-    sizes: Tensor | None = None
-    offs: Tensor | None = None
-    block_offs: Tensor | None = None
+    sizes: Tensor
+    offs: Tensor
+    block_offs: Tensor
+
+
+class Slots(NamedTuple):
+    """Without a sort, each slot is a block of one row. These are the first arguments of `load_experts`."""
+
+    ids: Tensor
+    expert_map: Tensor | None
+    token_stride: int
+    rank_stride: int
+    map_stride: int
+    map_length: int
 
 
 @gluon.jit
-def find_tile(work, tile, P: gl.constexpr):
-    """A tile's expert, first row, row count and first column. A dropped slot has no rows."""
-    blocks, n_blocks, n_rows = work
-    block, column = locate(tile, n_blocks, P.tiles_n, 8)
-    entry = gl.load(blocks.schedule + block)
-    if blocks.sizes is None:
-        expert, start, height = entry, block, (entry >= 0).to(gl.int32)
+def _find_tile(blocks, n_blocks, n_experts, n_rows, tile, P: gl.constexpr):
+    """A tile's place: its expert, first row, row count and first column. A dropped slot has no rows."""
+    block, column = locate(tile, n_blocks, P.tiles_n, P.group)
+    if P.top_k:
+        Ids, Map, token_stride, rank_stride, map_stride, map_length = blocks
+        expert = load_experts(Ids, Map, token_stride, rank_stride, map_stride, map_length, block, block >= 0, n_experts, P.top_k)
+        start, height = block, (expert >= 0).to(gl.int32)
     else:
+        entry = gl.load(blocks.schedule + block)
         expert, skipped = entry & 0xFFFF, ((entry >> 16) & 0xFFFF) * P.m
         size = gl.minimum(gl.load(blocks.sizes + expert) - skipped, P.m)
         start, height = slice_span(gl.load(blocks.offs + expert) + skipped, size, n_rows)
     return expert, start, height, column * P.n
+
+
+@gluon.jit
+def _post_place(ring, stage, place):
+    for i in gl.static_range(4):
+        ring[4].index(4 * stage + i).store(gl.full([1], place[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+
+
+@gluon.jit
+def next_place(ring, stage, phase):
+    """For a consumer: wait for a tile's first stage, and return the place that came with it. The last has no rows."""
+    mbarrier.wait(ring[2].index(stage), phase)
+    return [gl.max(ring[4].index(4 * stage + i).load(gl.BlockedLayout([1], [32], [4], [0])), 0) for i in (0, 1, 2, 3)]
 
 
 @gluon.jit
@@ -112,27 +145,40 @@ def _prefetch_scales(w, expert, n, P: gl.constexpr):
 
 
 @gluon.jit
-def produce(X, Matrices, w, ring, work, P: gl.constexpr):
-    rows, weights, full, empty = ring
+def produce(X, Matrices, w, ring, blocks, Counter, n_experts, n_rows, P: gl.constexpr, OVERLAP: gl.constexpr):
+    rows, weights, full, empty, _ = ring
     STEP: gl.constexpr = Matrices.block_type.shape[1]
-    stage, phase = 0, 1
-    for tile in range(gl.program_id(0), work[1] * P.tiles_n, gl.num_programs(0)):
-        expert, start, height, n = find_tile(work, tile, P)
-        # Interleaved, a row of the descriptor has a gate's weights and then its linear partner's.
+    # From one side's box to the other's. Interleaved, a row of the descriptor has a gate and then its linear partner.
+    DOWN: gl.constexpr = P.side if P.pairing == "none" else P.n_out if P.pairing == "halves" else 0
+    RIGHT: gl.constexpr = P.n_in * STEP // P.k if P.pairing == "interleaved" else 0
+    n_blocks = n_rows if P.top_k else gl.load(blocks.block_offs + n_experts)
+    stage, phase, tile = 0, 1, gl.program_id(0)
+    while tile < n_blocks * P.tiles_n:
+        place = _find_tile(blocks, n_blocks, n_experts, n_rows, tile, P)
+        expert, start, height, n = place
         first = expert * (2 * P.n_out if P.pairing == "halves" else P.n_out) + n
-        DOWN: gl.constexpr = P.side if P.pairing == "none" else P.n_out if P.pairing == "halves" else 0
-        RIGHT: gl.constexpr = P.n_in * STEP // P.k if P.pairing == "interleaved" else 0
         if height > 0:
             _prefetch_scales(w, expert, n, P)
             for step in range(P.steps):
                 mbarrier.wait(empty.index(stage), phase)
+                if step == 0:
+                    _post_place(ring, stage, place)
                 barrier = full.index(stage)
                 mbarrier.expect(barrier, X.block_type.nbytes + 2 * P.boxes * Matrices.block_type.nbytes)
                 for i in gl.static_range(2 * P.boxes):
                     at = [first + i // 2 * P.box + i % 2 * DOWN, step * STEP + i % 2 * RIGHT]
                     tma_load(Matrices, at, barrier, weights.index(stage * (2 * P.boxes) + i))
+                if step == 0:
+                    await_inputs(OVERLAP)
                 tma_load(X, [start, step * P.k], barrier, rows.index(stage))
                 stage, phase = next_stage(stage, phase, P)
+        else:
+            await_inputs(OVERLAP)
+        tile = gl.num_programs(0) + gl.atomic_add(Counter, 1, sem="relaxed")
+    await_inputs(OVERLAP)
+    mbarrier.wait(empty.index(stage), phase)
+    _post_place(ring, stage, (0, 0, 0, 0))
+    mbarrier.arrive(full.index(stage))
 
 
 @gluon.jit

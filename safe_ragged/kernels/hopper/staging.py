@@ -16,13 +16,13 @@ def reorder(rows):
 
 @triton.jit(do_not_specialize=["map_length", "n_experts"])
 def stage_rows_kernel(
-    Out, Scales, RowOf, Experts, X, Ids, Map, token_stride, rank_stride, map_stride, map_length, n_experts,
+    Out, Scales, RowOf, Counters, X, Ids, Map, token_stride, rank_stride, map_stride, map_length, n_experts,
     row_stride, column_stride, WIDTH: tl.constexpr, K: tl.constexpr, BLOCKS: tl.constexpr, POWER_OF_TWO: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    SORTED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """With `Scales` the rows are rounded to e4m3, and else reordered.
 
-    With `Experts` there was no sort: a slot's row is its own number, and `RowOf` and each slot's expert are written.
+    Without a sort, a slot's row is its own number, and `RowOf` is written. The two projections' `Counters` are reset.
     """
     await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
@@ -36,7 +36,7 @@ def stage_rows_kernel(
     values = values.to(Out.dtype.element_ty)
     for j in tl.static_range(K):
         row = token * K + j
-        if Experts is not None:
+        if not SORTED:
             kept = True
         else:
             row = tl.load(RowOf + row).to(tl.int64)
@@ -44,9 +44,9 @@ def stage_rows_kernel(
         tl.store(Out + row * WIDTH + columns, values, mask=(columns < WIDTH) & kept)
         if Scales is not None:
             tl.store(Scales + row * (WIDTH // 128) + blocks, scales, mask=(blocks < WIDTH // 128) & kept)
-    if Experts is not None:
+    tl.store(Counters + tl.arange(0, 2), 0, mask=(token == 0) & (tl.program_id(1) == 0))
+    if not SORTED:
         ranks = tl.arange(0, triton.next_power_of_2(K))
         slots, own = token * K + ranks, (ranks < K) & (tl.program_id(1) == 0)
         experts = load_experts(Ids, Map, token_stride, rank_stride, map_stride, map_length, slots, own, n_experts, K)
-        tl.store(Experts + slots, experts, mask=own)
         tl.store(RowOf + slots, tl.where(experts >= 0, slots, -1), mask=own)

@@ -14,8 +14,7 @@ def needs_sort(expert_ids: Tensor, up: Projection) -> bool:
 
 
 def slot_tiles(projection: Projection) -> Tiles:
-    k = math.gcd(projection.shape[1], 2048)
-    return Tiles(1, 8 * max(512 // k, 1), k, max(k // 512, 1), 1)
+    return Tiles(1, 8, math.gcd(projection.shape[1], 512), 1, 1)
 
 
 def choose_tiles(expert_ids: Tensor, projection: Projection) -> Tiles:
@@ -25,11 +24,11 @@ def choose_tiles(expert_ids: Tensor, projection: Projection) -> Tiles:
     if not needs_sort(expert_ids, projection):
         return Tiles(8, 64, 256, 4, 4, 3)
     if n_rows <= 12 * n_experts:
-        return Tiles(16, 64, 256, 4, 4, 3)
+        return Tiles(16, 64, 256, 4, 3, 4, tma=1)
     if n_rows <= 24 * n_experts:
-        return Tiles(32, 128, 256, 8, 3, 2)
+        return Tiles(32, 128, 256, 8, 3, 2, tma=1)
     if n_rows <= 48 * n_experts:
-        return Tiles(64, 128, 128, 8, 4, 2)
+        return Tiles(64, 128, 128, 8, 4, 2, tma=2)
     # Small groups have more scales in flight than the registers of the widest tile can hold.
     is_wide = projection.format.name == "mxfp4" or projection.format.block[1] >= 128
-    return Tiles(128, 256, 128, 8, 4, 1) if is_wide else Tiles(128, 128, 128, 8, 5, 1)
+    return Tiles(128, 256, 128, 8, 4, 1, tma=2) if is_wide else Tiles(128, 128, 128, 8, 5, 1, tma=2)
