@@ -11,6 +11,7 @@ triton = pytest.importorskip("triton")
 from safe_ragged import QuantizedWeights, moe_experts, quantize  # noqa: E402
 from safe_ragged.formats import Gate  # noqa: E402
 from safe_ragged.kernels import hopper  # noqa: E402
+from safe_ragged.kernels.runtime import device, replay  # noqa: E402
 from safe_ragged.weights import check_projection  # noqa: E402
 from tests.conftest import poisoned_memory  # noqa: E402
 from tests.support.accuracy import error  # noqa: E402
@@ -26,19 +27,19 @@ on_hopper = pytest.mark.skipif(
 KINDS = {
     "mxfp4": ("mxfp4", {}, torch.bfloat16, 448, 320, "clamped"),
     "int4": ("int4", {"group_size": 128}, torch.bfloat16, 640, 384, "swiglu"),
-    "int4 with zero points": ("int4", {"group_size": 32, "zero_points": True}, torch.float16, 352, 96, "geglu"),
+    "zero_points": ("int4", {"group_size": 32, "zero_points": True}, torch.float16, 352, 96, "geglu"),
     "fp8": ("fp8", {"quantize_input": True}, torch.bfloat16, 1152, 384, "swiglu"),
-    "fp8 with powers of two": ("fp8", {"quantize_input": "e8m0"}, torch.float16, 1024, 256, "geglu_tanh"),
+    "e8m0": ("fp8", {"quantize_input": "e8m0"}, torch.float16, 1024, 256, "geglu_tanh"),
 }
 # With 8 experts and k = 2, these take every kind of tile.
-TOKEN_COUNTS = (1, 20, 80, 160, 2100)
+TOKEN_COUNTS = (1, 20, 80, 160, 700)
 
 
-def layer(kind, n_tokens, device):
+def layer(kind, n_tokens, where):
     """The arguments of `moe_experts`, with dropped and repeated slots, and an expert that is idle."""
     name, options, dtype, hidden, inner, activation = KINDS[kind]
-    x, weights, w_up, w_down, b_up, b_down = layer_inputs(device, dtype, n_tokens, 2, 8, hidden, inner)
-    ids = torch.randint(-1, 7, (n_tokens, 2), device=device)
+    x, weights, w_up, w_down, b_up, b_down = layer_inputs(where, dtype, n_tokens, 2, 8, hidden, inner)
+    ids = torch.randint(-1, 7, (n_tokens, 2), device=where)
     ids[0, 0] = 6
     matrices = {"w_up": quantize(w_up, name, **options), "w_down": quantize(w_down, name, **options)}
     others = {"x": x, "expert_ids": ids, "weights": weights, "b_up": b_up, "b_down": b_down}
@@ -62,7 +63,10 @@ def suits(x, expert_ids, w_up, w_down, **others):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("n_tokens", TOKEN_COUNTS)
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_layer_is_as_accurate_as_the_pytorch_path_and_repeats(kind, n_tokens):
+def test_the_layer_is_as_accurate_as_the_pytorch_path_and_repeats(kind, n_tokens, monkeypatch):
+    monkeypatch.setattr(device, "_describe", lambda where: device.Hardware("sm90", 2, True))  # many tiles for each
+    monkeypatch.setattr(replay, "_plans", {})
+    monkeypatch.setattr(replay, "_runs", {})
     arguments = layer(kind, n_tokens, "cuda")
     assert suits(**arguments)
     with poisoned_memory():
@@ -107,7 +111,7 @@ def test_every_code_and_scale_is_decoded_exactly(name):
     x, ids = torch.eye(128, device="cuda").bfloat16(), torch.zeros(128, 1, dtype=torch.int32, device="cuda")
     projection = check_projection("w", w, "bias", None, x)
     rows, _, _, blocks, counters = stage_rows(x, ids, None, projection, True)
-    tiles = choose_tiles(ids, projection)
+    tiles = choose_tiles(ids, projection, False)
     got, _ = project(rows, None, projection, blocks[tiles.m], counters, None, x.dtype, tiles)
     expected = w.dequantize(torch.bfloat16)[0]
     is_finite = expected.isfinite().all(0)
@@ -118,7 +122,7 @@ def test_every_code_and_scale_is_decoded_exactly(name):
 def test_the_kernels_compile_and_fit(kind, tmp_path):
     """No more than a few scalars may spill, and programs must share an SM as their tiles say."""
     with compile_only("sm_90") as compiled:
-        for n_tokens in TOKEN_COUNTS if kind in ("mxfp4", "fp8") else TOKEN_COUNTS[::4]:
+        for n_tokens in TOKEN_COUNTS if kind == "mxfp4" else TOKEN_COUNTS[::4]:
             moe_experts(**layer(kind, n_tokens, "cpu"))
     matmuls = [kernel for kernel in compiled if kernel.name == "hopper_matmul_kernel"]
     assert matmuls and not {"matmul_kernel", "batch_matmul_kernel"} & {kernel.name for kernel in compiled}

@@ -31,17 +31,24 @@ _WIDEN = gl.constexpr(
 )
 
 
+@gluon.constexpr_function
+def _layout(n_blocks, per_thread):
+    """Of `[outputs, blocks, elements]` in one warp. Eight threads share a block, and each has 16 bytes of weights."""
+    return gl.BlockedLayout([1, 1, per_thread], [4 // n_blocks, n_blocks, 8], [1, 1, 1], [2, 1, 0])
+
+
 @gluon.jit(do_not_specialize=["map_length", "n_experts"])
 def fp8_slot_kernel(
     Out, RowOf, X, w, Ids, Map, token_stride, rank_stride, map_stride, map_length, n_experts, row_stride, k_stride,
     alpha, limit, K: gl.constexpr, N_IN: gl.constexpr, N_OUT: gl.constexpr, BN: gl.constexpr, BLOCKS: gl.constexpr,
-    GATE: gl.constexpr, POWER_OF_TWO: gl.constexpr, LAYOUT: gl.constexpr, OVERLAP: gl.constexpr,
+    GATE: gl.constexpr, POWER_OF_TWO: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
     """A step is `[BN, BLOCKS, 128]`, and `BLOCKS` of 128 divide `N_IN`. Arguments are as for `slot_matmul_kernel`."""
     if GATE is not None:
         await_inputs(OVERLAP)
     slot = gl.program_id(1)
     expert = load_experts(Ids, Map, token_stride, rank_stride, map_stride, map_length, slot, slot >= 0, n_experts, K)
+    LAYOUT: gl.constexpr = _layout(BLOCKS, 4)
     WIDTH: gl.constexpr = BN if GATE is None else BN // 2
     lanes, n = gl.arange(0, BN, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT))), gl.program_id(0) * WIDTH
     rows = gl.minimum(n + lanes % WIDTH, N_OUT - 1) + lanes // WIDTH * N_OUT
@@ -57,10 +64,11 @@ def fp8_slot_kernel(
         gl.store(RowOf + slot, gl.where(kept, slot, -1), mask=n == 0)
 
     if kept:
-        ONE_ROW: gl.constexpr = gl.SliceLayout(0, gl.BlockedLayout([1, 1, 16], LAYOUT.threads_per_warp, LAYOUT.warps_per_cta, [2, 1, 0]))
-        ks = 128 * gl.arange(0, BLOCKS, gl.SliceLayout(1, ONE_ROW))[:, None] + gl.arange(0, 128, gl.SliceLayout(0, ONE_ROW))[None, :]
+        INPUTS: gl.constexpr = gl.SliceLayout(0, _layout(BLOCKS, 16))
+        ks = 128 * gl.arange(0, BLOCKS, gl.SliceLayout(1, INPUTS))[:, None]
+        ks += gl.arange(0, 128, gl.SliceLayout(0, INPUTS))[None, :]
         Row = X + (slot if GATE is None else slot // K).to(gl.int64) * row_stride
-        THREADS: gl.constexpr = gl.BlockedLayout([1, 1, 1], LAYOUT.threads_per_warp, LAYOUT.warps_per_cta, [2, 1, 0])
+        THREADS: gl.constexpr = _layout(BLOCKS, 1)
         sums = gl.zeros([BN, BLOCKS, 8], gl.float32, THREADS)
         for first in range(0, N_IN // 128, BLOCKS):
             row = gl.load(Row + (128 * first + ks).to(gl.int64) * k_stride)
@@ -78,7 +86,7 @@ def fp8_slot_kernel(
         if w.bias is not None:
             total += gl.load(row_pointers(w.bias, expert, rows)).to(gl.float32)
         if GATE is not None:
-            total = gl.convert_layout(total, gl.BlockedLayout([BN], [32], [gl.num_warps()], [0]))
+            total = gl.convert_layout(total, gl.BlockedLayout([BN], [32], [1], [0]))
             total = gated(total.reshape([1, BN]), alpha, limit, GATE, "halves").reshape([WIDTH])
         outputs = n + gl.arange(0, WIDTH, total.type.layout)
         gl.store(Out + slot.to(gl.int64) * N_OUT + outputs, total.to(Out.dtype.element_ty), mask=outputs < N_OUT)
@@ -90,13 +98,11 @@ def slot_matmul(
     """As `few_tokens.slot_matmul`, except that a dropped slot's row is not written."""
     (n_experts, n_in, width), blocks = projection.shape, tiles.k // 128
     out, row_indx = slot_outputs(x, projection, expert_ids, gate)
-    in_warp, warps = min(blocks, 4), min(cdiv(blocks, 4), tiles.warps)
-    layout = gl.BlockedLayout([1, 1, 4], [4 // in_warp, in_warp, 8], [tiles.warps // warps, warps, 1], [2, 1, 0])
     launch(
         fp8_slot_kernel, (cdiv(width, tiles.n), expert_ids.numel()), out, row_indx, x, kernel_weights(projection),
         expert_ids, expert_map, *id_scalars(expert_ids, expert_map), n_experts, *x.stride(),
         *(gate[1:] if gate else (0.0, 0.0)), K=expert_ids.shape[1], N_IN=n_in, N_OUT=out.shape[1], BN=tiles.n,
         BLOCKS=blocks, GATE=gate.kind if gate else None, POWER_OF_TWO=projection.format.input_power_of_two,
-        LAYOUT=layout, follows=gate is None, num_warps=tiles.warps,
+        follows=gate is None, num_warps=1,
     )  # fmt: skip
     return out, row_indx

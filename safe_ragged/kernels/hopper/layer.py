@@ -61,6 +61,6 @@ def experts(
     else:
         rows, scales, row_indx, blocks, counters = stage_rows(x, expert_ids, expert_map, up, sorts)
         for projection, its_gate in steps:
-            tiles = choose_tiles(expert_ids, projection)
+            tiles = choose_tiles(expert_ids, projection, its_gate is not None)
             rows, scales = project(rows, scales, projection, blocks[tiles.m], counters, its_gate, x.dtype, tiles)
     return combine(rows, row_indx, weights)

@@ -86,7 +86,8 @@ def _variant(projection: Projection, gate: Gate | None, tiles: Tiles, dtype: tor
     return Variant(
         format.name, *format.block, format.input_power_of_two, dtype == torch.float16, gate.kind if gate else None,
         pairing_of(gate), n_in, n_out, tiles.m, n, tiles.k, cdiv(n_in, tiles.k), cdiv(n_out, n),
-        side, boxes, side // boxes, consumers, tiles.stages, _registers(tiles)[1], max(tiles.m >> tiles.tma, 8), tiles.group, top_k,
+        side, boxes, side // boxes, consumers, tiles.stages, _registers(tiles)[1],
+        max(tiles.m // 4, 8), tiles.group, top_k,
     )  # fmt: skip
 
 
@@ -108,7 +109,10 @@ def project(
     dtype: torch.dtype,
     tiles: Tiles,
 ) -> tuple[Tensor, Tensor | None]:
-    """Return the rows and their scales. After a gate they have the form of `stage_rows`, and else `dtype`."""
+    """Return the rows and their scales. After a gate they have the form of `stage_rows`, and else `dtype`.
+
+    It must come straight after the launch that wrote `x`.
+    """
     n_rows, n_experts = x.shape[0], projection.shape[0]
     variant = _variant(projection, gate, tiles, dtype, int(blocks.ids.shape[1]) if isinstance(blocks, Slots) else 0)
     is_fp8 = x_scales is not None
@@ -121,7 +125,7 @@ def project(
         hopper_matmul_kernel, (grid_size(most_blocks * variant.tiles_n, tiles, x), 1),
         ragged_descriptor(out, *stored, _layout(out, 1, 1, *stored)), out_scales,
         whole_descriptor(x, (variant.m, variant.k), _layout(x, variant.m, variant.k)), x_scales,
-        _matrices(projection, variant), kernel_weights(projection), blocks, counters, n_experts, n_rows, *gate_constants,
-        P=Variant(*map(gl.constexpr, variant)), num_warps=4, maxnreg=_registers(tiles)[0],
+        _matrices(projection, variant), kernel_weights(projection), blocks, counters, n_experts, n_rows,
+        *gate_constants, P=Variant(*map(gl.constexpr, variant)), num_warps=4, maxnreg=_registers(tiles)[0],
     )  # fmt: skip
     return out, out_scales

@@ -54,8 +54,10 @@ class Variant(NamedTuple):
     stages: int
     consumer_registers: int
     least_m: int
+    """A short block of four-bit weights is multiplied with fewer rows than `m`, down to so many."""
     group: int
     top_k: int
+    """For `Slots`. It is 0 for `Blocks`."""
 
 
 class Blocks(NamedTuple):
@@ -84,7 +86,9 @@ def _find_tile(blocks, n_blocks, n_experts, n_rows, tile, P: gl.constexpr):
     block, column = locate(tile, n_blocks, P.tiles_n, P.group)
     if P.top_k:
         Ids, Map, token_stride, rank_stride, map_stride, map_length = blocks
-        expert = load_experts(Ids, Map, token_stride, rank_stride, map_stride, map_length, block, block >= 0, n_experts, P.top_k)
+        expert = load_experts(
+            Ids, Map, token_stride, rank_stride, map_stride, map_length, block, block >= 0, n_experts, P.top_k
+        )
         start, height = block, (expert >= 0).to(gl.int32)
     else:
         entry = gl.load(blocks.schedule + block)
