@@ -11,7 +11,7 @@ from torch import Tensor
 from .formats import Gate
 from .reference.gates import apply_gate
 
-Activation = Literal["swiglu", "geglu", "geglu_tanh"] | Callable[[Tensor], Tensor]
+Activation = Literal["swiglu", "geglu", "geglu_tanh", "relu2"] | Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,9 @@ class ClampedSwiGLU:
 def fused_gate(activation: Activation) -> Gate | None:
     """Return the kernels' form of `activation`, or None for a callable that they do not know."""
     if isinstance(activation, str):
-        if activation not in ("swiglu", "geglu", "geglu_tanh"):
-            raise ValueError(f"activation: expected 'swiglu', 'geglu', 'geglu_tanh' or a callable, got {activation!r}")
+        if activation not in ("swiglu", "geglu", "geglu_tanh", "relu2"):
+            names = "'swiglu', 'geglu', 'geglu_tanh', 'relu2'"
+            raise ValueError(f"activation: expected {names} or a callable, got {activation!r}")
         return Gate(activation, 0.0, 0.0)
     if type(activation) is ClampedSwiGLU:  # a subclass may compute something else
         return Gate("clamped_swiglu", float(activation.alpha), float(activation.limit))

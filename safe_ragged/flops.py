@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.flop_counter import register_flop_formula
 
 from . import fused, matmul, presorted
+from .formats import Gate
 
 
 def _counts(operator: Any, function: Callable[..., Any]) -> Callable[[Callable[..., int]], None]:
@@ -40,35 +41,37 @@ def _ragged_matmul_backward(grad: Tensor, x: Tensor, needs: list[bool], **others
     return 2 * grad.numel() * x.shape[1] * (needs[0] + needs[1])
 
 
-def _products(n_rows: int, x: Tensor, pre: Tensor) -> tuple[int, int]:
+def _products(n_rows: int, x: Tensor, pre: Tensor, activation: str) -> tuple[int, int]:
     """One product of all rows with `w_up`, and one with `w_down`."""
     up = 2 * n_rows * x.shape[1] * pre.shape[1]
-    return up, up // 2
+    return up, up // Gate(activation).n_parts
 
 
-def _backward(n_rows: int, x: Tensor, pre: Tensor, needs: Sequence[bool]) -> int:
+def _backward(n_rows: int, x: Tensor, pre: Tensor, activation: str, needs: Sequence[bool]) -> int:
     need_x, need_weights, need_w_up, need_w_down, need_b_up = needs[:5]
     need_hidden = need_x or need_weights or need_w_up or need_b_up
     recomputes = statically_known_true(pre.shape[0] == 0) and (need_hidden or need_w_down)
-    up, down = _products(n_rows, x, pre)
+    up, down = _products(n_rows, x, pre, activation)
     return up * (recomputes + need_x + need_w_up) + down * (need_hidden + need_w_down)
 
 
 @_counts(torch.ops.safe_ragged.experts, fused._experts)
-def _experts(x: Tensor, expert_ids: Tensor, result: tuple[Tensor, Tensor], **others: Any) -> int:
-    return sum(_products(expert_ids.numel(), x, result[1]))
+def _experts(x: Tensor, expert_ids: Tensor, activation: str, result: tuple[Tensor, Tensor], **others: Any) -> int:
+    return sum(_products(expert_ids.numel(), x, result[1], activation))
 
 
 @_counts(torch.ops.safe_ragged.experts_backward, fused._experts_backward)
-def _experts_backward(x: Tensor, expert_ids: Tensor, pre: Tensor, needs: list[bool], **others: Any) -> int:
-    return _backward(expert_ids.numel(), x, pre, needs)
+def _experts_backward(
+    x: Tensor, expert_ids: Tensor, pre: Tensor, activation: str, needs: list[bool], **others: Any
+) -> int:
+    return _backward(expert_ids.numel(), x, pre, activation, needs)
 
 
 @_counts(torch.ops.safe_ragged.sorted_experts, presorted._sorted_experts)
-def _sorted_experts(x: Tensor, result: tuple[Tensor, Tensor], **others: Any) -> int:
-    return sum(_products(x.shape[0], x, result[1]))
+def _sorted_experts(x: Tensor, activation: str, result: tuple[Tensor, Tensor], **others: Any) -> int:
+    return sum(_products(x.shape[0], x, result[1], activation))
 
 
 @_counts(torch.ops.safe_ragged.sorted_experts_backward, presorted._sorted_experts_backward)
-def _sorted_experts_backward(x: Tensor, pre: Tensor, needs: list[bool], **others: Any) -> int:
-    return _backward(x.shape[0], x, pre, (needs[0], False, *needs[1:]))
+def _sorted_experts_backward(x: Tensor, pre: Tensor, activation: str, needs: list[bool], **others: Any) -> int:
+    return _backward(x.shape[0], x, pre, activation, (needs[0], False, *needs[1:]))

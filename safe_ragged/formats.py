@@ -101,11 +101,16 @@ class Slices(NamedTuple):
 
 
 class Gate(NamedTuple):
-    """A gated activation that the kernels fuse. `alpha` and `limit` belong to "clamped_swiglu"."""
+    """An activation that the kernels fuse. `alpha` and `limit` belong to "clamped_swiglu"."""
 
     kind: str
     alpha: float = 0.0
     limit: float = 0.0
+
+    @property
+    def n_parts(self) -> int:
+        """The columns that make one output: a gate and a linear one, except in "relu2"."""
+        return 1 if self.kind == "relu2" else 2
 
     @property
     def interleaved(self) -> bool:

@@ -58,7 +58,7 @@ class MoE(QuantizableExperts):
         n_experts: The number of experts.
         k: The experts that each token takes.
         activation: As in `moe_experts`.
-        gated: Whether the activation halves the width. False needs a callable.
+        gated: Whether the activation halves the width. False needs "relu2" or a callable.
         bias: Give the experts the biases `b_up` and `b_down`.
         router_bias: Give the router's linear map a bias.
         score: As in `topk_route`.
@@ -115,8 +115,9 @@ class MoE(QuantizableExperts):
         self.n_experts = check_count("n_experts", n_experts, 1, MAX_TOPK_EXPERTS)
         self.k = check_count("k", k, 1, n_experts)
         check_score(score)
-        if fused_gate(activation) is not None and not gated:
-            raise ValueError(f"gated: expected True for the gated activation {activation!r}, got False")
+        gate = fused_gate(activation)
+        if gate is not None and bool(gated) != (gate.n_parts == 2):
+            raise ValueError(f"gated: expected {not gated} for the activation {activation!r}, got {gated}")
         if k == 1 and normalize and n_experts > 1:
             message = "with k=1 and normalize=True every weight is 1, so the router cannot learn from the output"
             warnings.warn(f"{message}: pass normalize=False", stacklevel=2)

@@ -59,10 +59,12 @@ def check_experts(
     check_size("w_down", w_down, 2, x.shape[1], "the width of x")
     ups: tuple[Projection, ...]
     if not isinstance(w_up, tuple):
-        ups = (_check_up("w_up", w_up, "b_up", b_up, x, w_down, None if gate is None else 2),)
+        ups = (_check_up("w_up", w_up, "b_up", b_up, x, w_down, None if gate is None else gate.n_parts),)
     elif len(w_up) != 2 or not (b_up is None or (isinstance(b_up, tuple) and len(b_up) == 2)):
         got = f"{len(w_up)} matrices, and a b_up of type {type(b_up).__name__}"
         raise ValueError(f"w_up: expected the pair (gate, linear), with a pair or None as b_up, got {got}")
+    elif gate is not None and gate.n_parts == 1:
+        raise ValueError(f"w_up: expected one tensor for {activation!r}, which has no gate, got a pair")
     else:
         _, *parts = autocast(x, *w_up, *(b_up or (None, None)))
         n_parts = None if gate is None else 1
@@ -150,8 +152,9 @@ def moe_experts(
         w_down: `[experts, inner, hidden]`, in any strides, or quantised.
         b_up: `[experts, 2 * inner]`, or a pair if `w_up` is one.
         b_down: `[experts, hidden]`.
-        activation: "swiglu", "geglu" or "geglu_tanh", with the gate in the first half, or a `ClampedSwiGLU`: these are
-            fused. Any other callable maps `[tokens * k, width of w_up]` to `[tokens * k, inner]`, row by row.
+        activation: "swiglu", "geglu" or "geglu_tanh", with the gate in the first half, a `ClampedSwiGLU`, or
+            "relu2", which has no gate and so a `w_up` of width `inner`: these are fused. Any other callable maps
+            `[tokens * k, width of w_up]` to `[tokens * k, inner]`, row by row.
         expert_map: As in `route`. The matrices and biases then hold the local experts.
 
     Returns:

@@ -30,13 +30,17 @@ def gate_apart(gating: Tensor, linear: Tensor, gate: Gate) -> Tensor:
 
 
 def apply_gate(pre: Tensor, gate: Gate) -> Tensor:
-    """`[..., 2 * inner]` to `[..., inner]`."""
+    """`[..., gate.n_parts * inner]` to `[..., inner]`."""
+    if gate.kind == "relu2":
+        return pre.relu() * pre.relu()  # on a GPU, autocast would widen `square`
     gating, linear = _halves(pre, gate)
     return gate_apart(gating, linear, gate)
 
 
 def gate_gradient(pre: Tensor, grad: Tensor, gate: Gate) -> Tensor:
     """Return the gradient of `pre` from that of `apply_gate(pre, gate)`."""
+    if gate.kind == "relu2":
+        return 2 * pre.relu() * grad
     gating, linear = _halves(pre, gate)
     left, right = _factors(gating, linear, gate)
     d_gating, d_linear = grad * right, grad * left

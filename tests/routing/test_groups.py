@@ -146,3 +146,14 @@ def test_one_graph_and_an_exported_program(device):
 def test_errors_name_the_argument(options, error, message):
     with pytest.raises(error, match=message):
         topk_route(torch.zeros(2, 12), 4, **options)
+
+
+@pytest.mark.parametrize("gpu", ["sm_90", "gfx942"])
+def test_the_kernels_compile_ahead_of_time(gpu):
+    pytest.importorskip("triton")
+    from tests.support.ahead_of_time import compile_only
+
+    with compile_only(gpu) as compiled:
+        choose_experts(torch.zeros(1, 24), 2, score="sigmoid", bias=torch.zeros(24), n_groups=4, k_groups=2, scale=2.5)
+        choose_experts(torch.zeros(1, 128).bfloat16(), 2, n_groups=64, k_groups=2, group_score="max")
+    assert [kernel.name for kernel in compiled] == ["topk_kernel"] * 2

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...formats import Gate
 from ...weights import Projection
-from ..gemm.gates import gated, pairing_of
+from ..gemm.gates import gated, output_width, pairing_of
 from ..gemm.stacks import load_stack
 from ..gemm.tiles import Tiles, choose_tiles, is_k_major
 from ..gemm.weights import kernel_weights, load_bias, weight_columns
@@ -30,13 +30,13 @@ def slot_matmul_kernel(
     """With a gate, `X` has a row for each token. Without, it has one for each slot, and `RowOf` is written."""
     if GATE is not None:
         await_inputs(OVERLAP)
-    HALF: tl.constexpr = BN // 2
+    OUT_BN: tl.constexpr = BN if PAIRING == "none" else BN // 2
     column, slot = tl.program_id(0), tl.program_id(1)
     expert = load_experts(Ids, Map, token_stride, rank_stride, map_stride, map_length, slot, slot >= 0, n_experts, K)
     if GATE is None:
         source, n = slot, column * BN
     else:
-        source, n = slot // K, column * HALF
+        source, n = slot // K, column * OUT_BN
     columns, is_column = weight_columns(n, n_out, BN, PAIRING)
 
     Row = X + source.to(tl.int64) * x_row_stride
@@ -60,14 +60,14 @@ def slot_matmul_kernel(
     if w.bias is not None:
         total += load_bias(w, expert, columns, is_column & (expert >= 0))
     if GATE is not None:
-        total = tl.reshape(gated(tl.reshape(total, [1, BN]), alpha, limit, GATE, PAIRING), [HALF])
+        total = tl.reshape(gated(tl.reshape(total, [1, BN]), alpha, limit, GATE, PAIRING), [OUT_BN])
     outputs = n + tl.arange(0, total.numel)
     tl.store(Out + slot.to(tl.int64) * n_out + outputs, total, mask=outputs < n_out)
 
 
 def slot_outputs(x: Tensor, projection: Projection, expert_ids: Tensor, gate: Gate | None) -> tuple[Tensor, Any]:
     """A row for each slot, and for the projection down (no gate) also `row_indx`."""
-    out = empty(x, (expert_ids.numel(), projection.shape[2] // (2 if gate else 1)))
+    out = empty(x, (expert_ids.numel(), output_width(projection.shape[2], gate)))
     return out, None if gate else empty(x, expert_ids.shape, torch.int32)
 
 

@@ -46,7 +46,7 @@ def batch_matmul_kernel(
         tl.store(RowOf + slots, tl.where(experts < 0, -1, rows[:, None]), mask=exists & is_own & (column == 0))
 
     if is_chosen:
-        n = column * (BN if GATE is None else BN // 2)
+        n = column * (BN if PAIRING == "none" else BN // 2)
         total = tile_product(
             X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, 0, 0, rows if GATE is None else tokens, is_row,
             expert, n, BN, BK, PAIRING, EVEN_K, PRECISION, K_MAJOR, PACKING, False,

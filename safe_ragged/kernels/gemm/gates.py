@@ -10,9 +10,14 @@ from ..runtime.dependent import await_inputs
 from .operands import halves
 
 
+def output_width(width: int, gate: Gate | None) -> int:
+    """What the activation makes of `width` columns."""
+    return width if gate is None else width // gate.n_parts
+
+
 def pairing_of(gate: Gate | None) -> str:
     """Where the two columns lie that make one output."""
-    return "none" if gate is None else "interleaved" if gate.interleaved else "halves"
+    return "none" if gate is None or gate.n_parts == 1 else "interleaved" if gate.interleaved else "halves"
 
 
 @triton.jit
@@ -20,6 +25,12 @@ def _sigmoid(x):
     """Within a few units in the last place, in half the instructions of `tl.sigmoid`. The tensor cores wait for it."""
     root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
     return root * root
+
+
+@triton.jit
+def _relu(x):
+    """A comparison lets NaN through."""
+    return tl.where(x < 0, 0.0, x)
 
 
 @triton.jit
@@ -53,12 +64,19 @@ def activate(gating, linear, alpha, limit, GATE: tl.constexpr):
 
 @triton.jit
 def gated(total, alpha, limit, GATE: tl.constexpr, PAIRING: tl.constexpr):
-    """The epilogue of the projection up: from `[rows, BN]` in the order of `weight_columns` to `[rows, BN // 2]`."""
-    if PAIRING == "interleaved":
-        gating, linear = tl.split(tl.reshape(total, [total.shape[0], total.shape[1] // 2, 2]))
+    """The epilogue of the projection up: from `[rows, BN]` in the order of `weight_columns` to `[rows, BN // 2]`.
+
+    "relu2" keeps the width.
+    """
+    if GATE == "relu2":
+        result = _relu(total) * _relu(total)
     else:
-        gating, linear = halves(total)
-    return activate(gating, linear, alpha, limit, GATE)
+        if PAIRING == "interleaved":
+            gating, linear = tl.split(tl.reshape(total, [total.shape[0], total.shape[1] // 2, 2]))
+        else:
+            gating, linear = halves(total)
+        result = activate(gating, linear, alpha, limit, GATE)
+    return result
 
 
 @triton.jit(do_not_specialize=["n_slots"])
@@ -77,7 +95,10 @@ def gate_backward_kernel(
     for start in range(0, inner, BLOCK):
         columns, pairs = start + tl.arange(0, BLOCK)[None, :], 2 * start + tl.arange(0, 2 * BLOCK)[None, :]
         inside, is_pair = (row >= 0) & (columns < inner), (row >= 0) & (pairs < 2 * inner)
-        if INTERLEAVED:
+        if GATE == "relu2":
+            left = _relu(tl.load(Pre + row * inner + columns, mask=inside, other=0).to(tl.float32))
+            right = left
+        elif INTERLEAVED:
             both = tl.load(Pre + row * 2 * inner + pairs, mask=is_pair, other=0).to(tl.float32)
             gating, linear = tl.split(tl.reshape(both, [SLOTS, BLOCK, 2]))
         else:
@@ -85,12 +106,15 @@ def gate_backward_kernel(
             linear = tl.load(Pre + row * 2 * inner + inner + columns, mask=inside, other=0).to(tl.float32)
         if Grad is not None:
             grad = tl.load(Grad + row * inner + columns, mask=inside, other=0).to(tl.float32)
-        left, derivative, right = _factors(gating, linear, alpha, limit, GATE)
+        if GATE != "relu2":
+            left, derivative, right = _factors(gating, linear, alpha, limit, GATE)
         if Hidden is not None:
             tl.store(Hidden + row * inner + columns, left * right, mask=inside)
         if DWeights is not None:
             products += grad * left * right
-        if DPre is not None:
+        if DPre is not None and GATE == "relu2":
+            tl.store(DPre + row * inner + columns, 2 * grad * weight * left, mask=inside)
+        elif DPre is not None:
             d_gating, d_linear = grad * weight * right * derivative, grad * weight * left
             if GATE == "clamped_swiglu":
                 d_gating = tl.where(gating <= limit, d_gating, 0.0)
@@ -122,7 +146,7 @@ def gate_backward(
     asks, are the gradient of `pre`, the activation, and the gradient of `weights`, to which `bias_dots` is added.
     Rows after the last kept one are left unwritten, and no matmul reads them.
     """
-    inner = pre.shape[1] // 2
+    inner = output_width(pre.shape[1], gate)
     d_pre = empty(pre, pre.shape) if needs[0] else None
     hidden = empty(pre, (pre.shape[0], inner)) if needs[1] else None
     d_weights = empty(weights, row_indx.shape) if needs[2] else None

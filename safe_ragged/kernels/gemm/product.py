@@ -9,7 +9,7 @@ from triton.tools.ragged_tma import load_ragged
 
 from ...formats import Gate
 from ...weights import Projection
-from .gates import pairing_of
+from .gates import output_width, pairing_of
 from .operands import multiply, precision
 from .packed import packing_of
 from .tiles import Tiles
@@ -26,7 +26,7 @@ def product_arguments(
     n_in, width = projection.shape[:0:-1] if transposed else projection.shape[1:]
     pairing = pairing_of(gate)
     descriptor = weight_descriptor(projection, pairing == "halves", tiles)
-    arguments = descriptor, kernel_weights(projection), *x.stride(), n_in, width // 2 if gate else width
+    arguments = descriptor, kernel_weights(projection), *x.stride(), n_in, output_width(width, gate)
     constants = dict(
         BN=tiles.n, BK=tiles.k, GATE=gate.kind if gate else None, PAIRING=pairing,
         EVEN_K=n_in > 0 and n_in % tiles.k == 0, PRECISION=precision(x), K_MAJOR=projection.values.stride(2) != 1,

@@ -12,7 +12,7 @@ from .. import rows
 from ..rows import slice_span
 from ..runtime import cdiv, empty, launch, ragged_descriptor, suits_tma
 from ..runtime.dependent import await_inputs
-from .gates import gated
+from .gates import gated, output_width
 from .operands import halves, locate
 from .product import product_arguments, tile_product
 from .rounding import round_rows
@@ -28,6 +28,16 @@ def _store(Out, tile, start, height, n, n_end, row_stride, TMA: tl.constexpr):
         tl.store(Out + (start + rows).to(tl.int64) * row_stride + columns, tile, (rows < height) & (columns < n_end))
 
 
+@triton.jit
+def _store_half(Out, Pre, half, start, height, n, n_out, GATE: tl.constexpr, TMA: tl.constexpr):
+    """Where a column makes one output. Finishing one half of a tile before the other saves registers."""
+    if Pre is not None:
+        _store(Pre, half, start, height, n, n_out, n_out, TMA)
+    if GATE is not None:
+        half = gated(half, 0.0, 0.0, GATE, "none")
+    _store(Out, half, start, height, n, n_out, n_out, TMA)
+
+
 @triton.jit(do_not_specialize=["n_matrices", "max_blocks", "n_rows", "n_sources"])
 def matmul_kernel(
     Out, Pre, X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, alpha, limit,
@@ -36,10 +46,10 @@ def matmul_kernel(
     EVEN_K: tl.constexpr, PRECISION: tl.constexpr, K_MAJOR: tl.constexpr, PACKING: tl.constexpr, GROUP: tl.constexpr,
     PERSISTENT: tl.constexpr, FLATTEN: tl.constexpr, X_TMA: tl.constexpr, OUT_TMA: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """`n_out` is the width of `Out`. With a gate, `w` and `Pre` have twice that, and a tile has `BN // 2` outputs."""
+    """`n_out` is the width of `Out`. With pairs, `w` and `Pre` have twice that, and a tile has `BN // 2` outputs."""
     await_inputs(OVERLAP)
     HALF: tl.constexpr = BN // 2
-    OUT_BN: tl.constexpr = BN if GATE is None else HALF
+    OUT_BN: tl.constexpr = BN if PAIRING == "none" else HALF
     tiles_n = tl.cdiv(n_out, OUT_BN)
 
     if PERSISTENT:
@@ -76,9 +86,9 @@ def matmul_kernel(
             BN, BK, PAIRING, EVEN_K, PRECISION, K_MAJOR, PACKING, X_TMA,
         )  # fmt: skip
         left, right = halves(total)
-        if GATE is None:
-            _store(Out, left, start, height, n, n_out, n_out, OUT_TMA)
-            _store(Out, right, start, height, n + HALF, n_out, n_out, OUT_TMA)
+        if PAIRING == "none":
+            _store_half(Out, Pre, left, start, height, n, n_out, GATE, OUT_TMA)
+            _store_half(Out, Pre, right, start, height, n + HALF, n_out, GATE, OUT_TMA)
         else:
             if Pre is not None:
                 if PAIRING == "interleaved":
@@ -113,7 +123,7 @@ def _run(
     outputs = [ragged_descriptor(t, tiles.m, half) if out_tma and t is not None else t for t in (out, pre)]
     arguments, constants = product_arguments(x, projection, gate, tiles, transposed)
     launch(
-        matmul_kernel, (grid_size(max_blocks * cdiv(n_out, half if gate else tiles.n), tiles, x), 1),
+        matmul_kernel, (grid_size(max_blocks * cdiv(n_out, output_width(tiles.n, gate)), tiles, x), 1),
         *outputs, ragged_descriptor(x, tiles.m, tiles.k) if x_tma else x, *arguments,
         gather, slices.sizes, slices.offs, slices.schedule.select(0, BLOCK_SIZES.index(tiles.m)),
         n_matrices, max_blocks, n_rows, x.shape[0], BM=tiles.m, GROUP=tiles.group, PERSISTENT=tiles.occupancy > 0,
@@ -172,12 +182,12 @@ def gated_matmul(
     save: bool,
     tiles: Tiles | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Return the activation of `matmul`, `[rows, inner]`, and with `save` its input, `[rows, 2 * inner]`."""
+    """Return the activation of `matmul`, `[rows, inner]`, and with `save` its input, `[rows, width]`."""
     n_rows, width = gather.shape[0], projection.shape[2]
-    out, pre = empty(x, (n_rows, width // 2)), None
+    out, pre = empty(x, (n_rows, output_width(width, gate))), None
     if save:
         pre = empty(x, (n_rows, width))
         rows.zero_rest(pre, slices)  # it leaves the operator
-    tiles = tiles or choose_tiles("gated", projection, n_rows, x.dtype)
+    tiles = tiles or choose_tiles("gated" if gate.n_parts == 2 else "gathered", projection, n_rows, x.dtype)
     _run(out, pre, round_rows(x, projection.format), projection, slices, gather, gate, tiles)
     return out, pre

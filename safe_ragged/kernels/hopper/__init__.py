@@ -39,7 +39,7 @@ def _reads(projection: Projection, dtype: torch.dtype) -> bool:
 def suits(x: Tensor, expert_ids: Tensor, up: Projection, down: Projection, gate: Gate) -> bool:
     if up.scales is None or not IS_KNOWN_RELEASE or hardware(x).table != "sm90" or x.element_size() != 2:
         return False
-    if not (0 < expert_ids.numel() <= 2**19 and expert_ids.shape[1] <= 32):
+    if not (0 < expert_ids.numel() <= 2**19 and expert_ids.shape[1] <= 32) or gate.n_parts != 2:
         return False
     # The gate's epilogue writes what the projection down reads, and a scale of FP8 covers one side of a tile.
     if (up.format.name == "fp8" or down.format.name == "fp8") and (up.format is not down.format or gate.interleaved):
