@@ -14,13 +14,12 @@ import transformers
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 from transformers.activations import ACT2FN, SiLUActivation
-from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 from transformers.integrations.moe import use_experts_implementation
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from safe_ragged import transformers as integration
-from tests.support.models import OperatorLog, assert_same, loss_of, randomize, small_model, token_ids
+from tests.support.models import OperatorLog, assert_same, loss_of, randomize
 
 N_EXPERTS, HIDDEN, INNER = 4, 16, 24
 
@@ -170,9 +169,9 @@ def test_a_replaced_gate_of_gpt_oss_is_called(where, monkeypatch):
 
 
 def test_a_gate_replaced_before_the_import_is_not_taken_for_the_fused_one():
-    assert integration._is_clamped_swiglu(GptOssExperts._apply_gate)
+    assert integration.experts._is_clamped_swiglu(GptOssExperts._apply_gate)
     for gate in (other_gate, lambda self, pre: self.act_fn(pre), lambda self, pre: pre):
-        assert not integration._is_clamped_swiglu(gate)
+        assert not integration.experts._is_clamped_swiglu(gate)
 
 
 def test_gpt_oss_is_fused_with_its_own_constants():
@@ -292,15 +291,6 @@ def test_quantised_weights_are_refused(convert, got, name):
     setattr(experts, name, nn.Parameter(convert(getattr(experts, name).detach()), requires_grad=False))
     with pytest.raises(TypeError, match=rf"MixtralExperts\.{name}: .* got {got}\. .*dequantised"):
         run(experts, "safe_ragged", *inputs())
-
-
-def test_the_fp8_experts_of_transformers_are_refused():
-    model = small_model("mixtral")
-    kept = ["lm_head", ".*self_attn.*"]
-    replace_with_fp8_linear(model, kept, transformers.FineGrainedFP8Config(weight_block_size=(8, 8)), True)
-    model.set_experts_implementation("safe_ragged")
-    with pytest.raises(TypeError, match=r"FP8Experts.*quantised to FP8"):
-        model(token_ids())
 
 
 @pytest.mark.parametrize("stand_in", ["None", "types.SimpleNamespace(__version__='5.9.0')"])

@@ -56,7 +56,7 @@ SOURCES = [*(ROOT / "safe_ragged").rglob("*.py"), *(ROOT / "compat").rglob("*.py
     "path", sorted(path.relative_to(ROOT) for path in SOURCES if ">>>" in path.read_text()), ids=str
 )
 def test_docstring_examples(path):
-    if path.stem == "transformers":
+    if "transformers" in path.parts:
         pytest.importorskip("transformers")
     if "kernels" in path.parts:
         pytest.importorskip("triton")

@@ -1,4 +1,4 @@
-"""The expert layer as an experts implementation of transformers."""
+"""The forward pass of transformers' experts modules, with dense, MXFP4 or int4 matrices."""
 
 from __future__ import annotations
 
@@ -9,28 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from .activations import Activation, ClampedSwiGLU
-from .checks import FLOATS
-from .moe import run_experts
-from .routing import route
-
-try:
-    import transformers
-
-    if tuple(int(part) for part in transformers.__version__.split(".")[:2]) < (5, 17):
-        raise ImportError(f"found transformers {transformers.__version__}")
-except ImportError as error:
-    raise ImportError(f"safe_ragged.transformers needs transformers 5.17 or later: {error}") from error
-
 from transformers import activations
-from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_gate
+from transformers.integrations.moe import _default_apply_gate
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
-__all__ = ["register"]
+from ..activations import Activation, ClampedSwiGLU
+from ..checks import FLOATS
+from ..moe import run_experts
+from ..routing import route
+from ..weights import QuantizedWeights
 
-_NAME = "safe_ragged"
+NAME = "safe_ragged"
 
 
 def _is_clamped_swiglu(apply_gate: Callable[[Any, Tensor], Tensor]) -> bool:
@@ -54,7 +43,7 @@ def _is_modified(module: nn.Module) -> bool:
     return "forward" in module.__dict__ and "_kernel_repo" not in module.__dict__
 
 
-def _fused_name(act_fn: Any) -> Activation | None:
+def fused_name(act_fn: Any) -> Activation | None:
     """Name the fused activation that is `act_fn(gate) * linear`. A subclass may compute something else."""
     if not isinstance(act_fn, nn.Module):
         return "swiglu" if act_fn is nn.functional.silu else None
@@ -85,11 +74,11 @@ def _activation(experts: Any) -> Activation:
         if apply_gate is _default_apply_gate:
             if not experts.is_concatenated:  # the default gate takes halves, whatever the class declares
                 return partial(_interleaved_gate, experts.act_fn)
-            return _fused_name(experts.act_fn) or experts._apply_gate
+            return fused_name(experts.act_fn) or experts._apply_gate
     return experts._apply_gate
 
 
-def _norm(experts: Any, expert_ids: Tensor, n_experts: int) -> Callable[[Tensor], Tensor] | None:
+def norm_after(experts: Any, expert_ids: Tensor, n_experts: int) -> Callable[[Tensor], Tensor] | None:
     """Return the norm after the experts, as a function of the sorted rows."""
     if not getattr(experts, "has_post_expert_norm", False):  # declared from transformers 5.20
         return None
@@ -103,15 +92,30 @@ def _norm(experts: Any, expert_ids: Tensor, n_experts: int) -> Callable[[Tensor]
 
 def _cannot_serve(experts: Any, name: str, got: str) -> TypeError:
     return TypeError(
-        f'{type(experts).__name__}.{name}: experts_implementation="{_NAME}" expected a plain tensor in bfloat16, '
-        f"float16 or float32, got {got}. It serves neither quantised experts nor shards that the parallel plan leaves "
-        "as DTensors. Load the model dequantised, or choose another experts_implementation."
+        f'{type(experts).__name__}.{name}: experts_implementation="{NAME}" expected a plain tensor in bfloat16, '
+        f"float16 or float32, got {got}. It serves no other quantised experts than MXFP4, FP8 and int4, and no shards "
+        "that the parallel plan leaves as DTensors. Load the model dequantised, or choose another "
+        "experts_implementation."
     )
 
 
-def _projection(experts: Any, name: str) -> tuple[Tensor, Tensor | None]:
+def up_name(experts: Any) -> str:
+    return "gate_up_proj" if experts.has_gate else "up_proj"
+
+
+def _packed(experts: Any, name: str) -> QuantizedWeights:
+    """The parameters that one of our quantizers has put in the place of a matrix."""
+    if (blocks := getattr(experts, f"{name}_blocks", None)) is not None:
+        return QuantizedWeights.from_mxfp4(blocks, getattr(experts, f"{name}_scales"))
+    packed, scales = getattr(experts, f"{name}_packed"), getattr(experts, f"{name}_scale")
+    return QuantizedWeights.from_int4(packed, scales, zero_points=getattr(experts, f"{name}_zero_point", None))
+
+
+def _projection(experts: Any, name: str, x: Tensor) -> tuple[Tensor | QuantizedWeights, Tensor | None]:
     """Return a view of the weights as `[experts, in, out]`, and their bias."""
-    w = getattr(experts, name)
+    w = getattr(experts, name, None)
+    if w is None:
+        return _packed(experts, name), getattr(experts, name + "_bias").to(x.dtype) if experts.has_bias else None
     # A wrapper subclass reports a float dtype whatever it stores.
     if not isinstance(w, Tensor) or hasattr(type(w), "__tensor_flatten__"):
         raise _cannot_serve(experts, name, f"a {type(w).__name__}")
@@ -121,33 +125,15 @@ def _projection(experts: Any, name: str) -> tuple[Tensor, Tensor | None]:
     return w if experts.is_transposed else w.mT, bias
 
 
-def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """`[tokens, hidden]` to the same shape and dtype. Expert parallelism's ids past the end drop their slots."""
-    w_up, b_up = _projection(experts, "gate_up_proj" if experts.has_gate else "up_proj")
-    w_down, b_down = _projection(experts, "down_proj")
     x = hidden_states
+    w_up, b_up = _projection(experts, up_name(experts), x)
+    w_down, b_down = _projection(experts, "down_proj", x)
     # Some models keep the norm before the experts in float32.
-    if x.dtype != w_up.dtype and (x.is_meta or not torch.is_autocast_enabled(x.device.type)):
-        x = x.to(w_up.dtype)
-    norm = _norm(experts, top_k_index, w_up.shape[0])
+    dtype = w_up.dtype if isinstance(w_up, Tensor) else x.dtype
+    if x.dtype != dtype and (x.is_meta or not torch.is_autocast_enabled(x.device.type)):
+        x = x.to(dtype)
+    norm = norm_after(experts, top_k_index, w_up.shape[0])
     out = run_experts(x, top_k_index, top_k_weights, w_up, w_down, b_up, b_down, _activation(experts), after=norm)
     return out.to(hidden_states.dtype)
-
-
-def _refuse_fp8(experts: Any, *arguments: Any, **options: Any) -> Tensor:
-    raise _cannot_serve(experts, "down_proj", "weights quantised to FP8 or FP4")
-
-
-def register() -> None:
-    """Make `experts_implementation="safe_ragged"` known to transformers. A second call changes nothing.
-
-    >>> from transformers import AutoModelForCausalLM, MixtralConfig
-    >>> register()
-    >>> config = MixtralConfig(vocab_size=10, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
-    >>> model = AutoModelForCausalLM.from_config(config, experts_implementation="safe_ragged")
-    >>> tuple(model(torch.tensor([[1, 2, 3]])).logits.shape)
-    (1, 3, 10)
-    """
-    ALL_EXPERTS_FUNCTIONS.register(_NAME, _forward)
-    # FP8 experts have a registry of their own, which would only say that the name is unknown.
-    ALL_FP8_EXPERTS_FUNCTIONS.register(_NAME, _refuse_fp8)

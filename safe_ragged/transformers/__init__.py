@@ -1,0 +1,40 @@
+"""The expert layer as an experts implementation of transformers."""
+
+from __future__ import annotations
+
+try:
+    import transformers
+
+    if tuple(int(part) for part in transformers.__version__.split(".")[:2]) < (5, 17):
+        raise ImportError(f"found transformers {transformers.__version__}")
+except ImportError as error:
+    raise ImportError(f"safe_ragged.transformers needs transformers 5.17 or later: {error}") from error
+
+from transformers import modeling_utils
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from .experts import NAME, forward
+from .fp8 import fp8_forward
+from .quantizers import get_hf_quantizer
+
+__all__ = ["register"]
+
+
+def register() -> None:
+    """Make `experts_implementation="safe_ragged"` known to transformers. A second call changes nothing.
+
+    A load that asks for it keeps a checkpoint's MXFP4, FP8 or int4 experts packed. Other loads are left alone.
+
+    >>> import torch
+    >>> from transformers import AutoModelForCausalLM, MixtralConfig
+    >>> register()
+    >>> config = MixtralConfig(vocab_size=10, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+    >>> model = AutoModelForCausalLM.from_config(config, experts_implementation="safe_ragged")
+    >>> tuple(model(torch.tensor([[1, 2, 3]])).logits.shape)
+    (1, 3, 10)
+    """
+    ALL_EXPERTS_FUNCTIONS.register(NAME, forward)
+    ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, fp8_forward)
+    # A registered quantizer cannot do this: it decides whether to dequantise before it learns what the load asked for.
+    modeling_utils.get_hf_quantizer = get_hf_quantizer
