@@ -98,6 +98,7 @@ class Slices(NamedTuple):
     sizes: Tensor
     offs: Tensor
     schedule: Tensor
+    block_offs: Tensor
 
 
 class Gate(NamedTuple):

@@ -25,8 +25,8 @@ _MOST_BYTES_FOR_OVERLAP = 2**28
 def sort(expert_ids: Tensor, n_experts: int, expert_map: Tensor | None) -> tuple[Slices, Tensor, Tensor]:
     """The slices, `gather_indx` and `row_indx`."""
     base, _, gather_indx, row_indx = route(expert_ids, n_experts, expert_map)
-    sizes, offs, _, schedule = layout_for_rows(n_experts, expert_ids.numel()).views(base)
-    return Slices(sizes, offs, schedule), gather_indx, row_indx
+    sizes, offs, block_offs, schedule = layout_for_rows(n_experts, expert_ids.numel()).views(base)
+    return Slices(sizes, offs, schedule, block_offs), gather_indx, row_indx
 
 
 @replayed

@@ -40,7 +40,8 @@ def _disjoint_slices(sizes: Tensor, offs: Tensor, n_rows: int) -> Slices:
     launch(
         cut_slices_kernel, (cdiv(n_slices, 16), 1), cut, sizes, offs, n_slices, n_rows, OWN=16, BLOCK=128, num_warps=4
     )
-    return Slices(cut, offs, layout_for_rows(n_slices, n_rows).views(make_metadata(cut, n_rows))[3])
+    _, _, block_offs, schedule = layout_for_rows(n_slices, n_rows).views(make_metadata(cut, n_rows))
+    return Slices(cut, offs, schedule, block_offs)
 
 
 @replayed

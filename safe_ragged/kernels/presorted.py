@@ -17,8 +17,8 @@ from .runtime import empty, replayed
 
 
 def _slices(counts: Tensor, n_rows: int) -> Slices:
-    sizes, offs, _, schedule = layout_for_rows(counts.shape[0], n_rows).views(make_metadata(counts, n_rows))
-    return Slices(sizes, offs, schedule)
+    sizes, offs, block_offs, schedule = layout_for_rows(counts.shape[0], n_rows).views(make_metadata(counts, n_rows))
+    return Slices(sizes, offs, schedule, block_offs)
 
 
 def _identity(x: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from .operands import halves, locate
 from .product import product_arguments, tile_product
 from .rounding import round_rows
 from .tiles import Tiles, choose_tiles, grid_size
+from .unpacking import suits_unpacking, unpacked_ranges
 
 
 @triton.jit
@@ -100,7 +101,7 @@ def matmul_kernel(
             _store(Out, gated(total, alpha, limit, GATE, PAIRING), start, height, n, n_out, n_out, OUT_TMA)
 
 
-def _run(
+def _launch(
     out: Tensor,
     pre: Tensor | None,
     x: Tensor,
@@ -131,6 +132,28 @@ def _run(
     )  # fmt: skip
 
 
+def _run(
+    out: Tensor,
+    pre: Tensor | None,
+    x: Tensor,
+    projection: Projection,
+    slices: Slices,
+    gather: Tensor | None,
+    gate: Gate | None,
+    tiles: Tiles | None,
+    transposed: bool = False,
+) -> None:
+    """The last launch is always a matmul's, which `side_by_side` relies on."""
+    kernel = "gated" if gate and gate.n_parts == 2 else "matmul" if gather is None else "gathered"
+    n_rows = out.shape[0]
+    if tiles is None and suits_unpacking(projection, n_rows):
+        for dense, its_slices, its_tiles in unpacked_ranges(kernel, x, projection, slices, n_rows, transposed):
+            _launch(out, pre, x, dense, its_slices, gather, gate, its_tiles)
+    else:
+        tiles = tiles or choose_tiles("transposed" if transposed else kernel, projection, n_rows, x.dtype)
+        _launch(out, pre, x, projection, slices, gather, gate, tiles, transposed)
+
+
 def matmul(
     x: Tensor,
     projection: Projection,
@@ -146,7 +169,6 @@ def matmul(
     out = empty(x, (n_rows, projection.shape[2]), dtype)
     if zero_rest:
         rows.zero_rest(out, slices)
-    tiles = tiles or choose_tiles("matmul" if gather is None else "gathered", projection, n_rows, x.dtype)
     _run(out, None, round_rows(x, projection.format), projection, slices, gather, None, tiles)
     return out
 
@@ -167,8 +189,7 @@ def input_gradient(
     out = empty(grad, (n_rows, projection.shape[1]), dtype)
     if zero_rest:
         rows.zero_rest(out, slices)
-    tiles = choose_tiles("transposed", projection, n_rows, grad.dtype)
-    _run(out, None, grad, projection._replace(bias=None), slices, gather, None, tiles, transposed=True)
+    _run(out, None, grad, projection._replace(bias=None), slices, gather, None, None, transposed=True)
     return out
 
 
@@ -188,6 +209,5 @@ def gated_matmul(
     if save:
         pre = empty(x, (n_rows, width))
         rows.zero_rest(pre, slices)  # it leaves the operator
-    tiles = tiles or choose_tiles("gated" if gate.n_parts == 2 else "gathered", projection, n_rows, x.dtype)
     _run(out, pre, round_rows(x, projection.format), projection, slices, gather, gate, tiles)
     return out, pre
