@@ -120,7 +120,7 @@ def prepare(layer, problem, skew=0.0):
     ids = layer.random_ids(rows * layer.n_experts // layer.k if is_sorted else rows, skew)
     routing = route(ids, layer.n_experts)
     metadata = routing.metadata
-    slices = Slices(metadata.slice_sizes, metadata.slice_offs, metadata.block_schedule_data)
+    slices = Slices(metadata.slice_sizes, metadata.slice_offs, metadata.block_schedule_data, metadata.block_offs_data)
     x = randn(len(ids) if gate or kernel == "gathered" else ids.numel(), n_in)
     grad = randn(ids.numel(), n_out) if kernel == "weight_grad" else None
 

@@ -104,7 +104,7 @@ def test_every_shipped_tile(kernels, kernel, k_major, choice):
         return torch.randint(-1, 2, shape, device=device).bfloat16()
 
     metadata = safe_ragged.make_ragged_tensor_metadata(kernels.tensor([131, 0, 9]), 150)
-    slices = Slices(metadata.slice_sizes, metadata.slice_offs, metadata.block_schedule_data)
+    slices = Slices(metadata.slice_sizes, metadata.slice_offs, metadata.block_schedule_data, metadata.block_offs_data)
     x, bias, gather = integers(150, 80), integers(3, 288), torch.randint(-1, 150, (150,), device=device).int()
     w = integers(3, 288, 80).mT if k_major else integers(3, 80, 288)
     gates = Gate("swiglu"), Gate("clamped_swiglu", 1.702, 7.0)
@@ -136,7 +136,7 @@ def test_every_shipped_tile(kernels, kernel, k_major, choice):
 @pytest.mark.gpu
 def test_a_tile_that_exceeds_shared_memory_runs_with_fewer_stages():
     metadata = safe_ragged.make_ragged_tensor_metadata(torch.tensor([150], device="cuda"), 150)
-    slices = Slices(metadata.slice_sizes, metadata.slice_offs, metadata.block_schedule_data)
+    slices = Slices(metadata.slice_sizes, metadata.slice_offs, metadata.block_schedule_data, metadata.block_offs_data)
     x, w = (torch.randint(-1, 2, shape, device="cuda").bfloat16() for shape in ((150, 256), (1, 256, 128)))
     for _ in range(2):
         got = ragged.matmul(x, Projection(w), slices, tiles=tiles.Tiles(128, 128, 128, 4, 5))

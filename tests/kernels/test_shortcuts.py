@@ -64,7 +64,7 @@ def product(tma):
 
 
 def operands(n_rows):
-    slices = Slices(*[torch.zeros(shape, dtype=torch.int32) for shape in (1, 2, (4, 16))])
+    slices = Slices(*[torch.zeros(shape, dtype=torch.int32) for shape in (1, 2, (4, 16), (4, 2))])
     return (
         torch.zeros(n_rows, 64).half(),
         Projection(torch.zeros(1, 64, 128).half(), torch.zeros(1, 128).half()),
