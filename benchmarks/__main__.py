@@ -13,7 +13,17 @@ from . import report
 from .parallel import run_in_processes
 from .peers import bundle
 
-PARTS = ("metadata", "routing", "experts", "training", "quantized", "quantized_training", "models", "compat")
+PARTS = (
+    "metadata",
+    "routing",
+    "grouped_routing",
+    "experts",
+    "training",
+    "quantized",
+    "quantized_training",
+    "models",
+    "compat",
+)
 
 
 def machine():

@@ -11,7 +11,6 @@ from tests.support.upstream import load_upstream
 from .timing import compare_device_us, compare_wall_us
 
 SHAPES = [(1, 32, 4), (64, 128, 4), (64, 128, 8), (64, 64, 6), (1024, 128, 8), (8192, 128, 8), (16384, 256, 8)]
-DEEPSEEK_TOKENS = [1, 64, 1024, 8192]
 CASES = [*SHAPES, *data.LAYERS]
 
 
@@ -47,32 +46,8 @@ def contenders(case):
     return calls
 
 
-def deepseek_contenders(n_tokens):
-    """DeepSeek-V3's router, 256 experts in 8 groups. transformers' includes the matmul, so both get a tiny one."""
-    from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Config, DeepseekV3TopkRouter
-
-    router = DeepseekV3TopkRouter(DeepseekV3Config(hidden_size=16)).cuda().requires_grad_(False)
-    router.weight.normal_(std=0.25)
-    bias, x = router.e_score_correction_bias.normal_(std=0.01), torch.randn(n_tokens, 16, device="cuda")
-
-    def ours():
-        logits = torch.nn.functional.linear(x, router.weight)
-        return safe_ragged.topk_route(logits, 8, score="sigmoid", bias=bias, n_groups=8, k_groups=4, scale=2.5)
-
-    @torch.compile(fullgraph=True, dynamic=False)
-    def theirs():
-        _, weights, ids = router(x)
-        return weights, ids, safe_ragged.route(ids, 256)
-
-    # Two scores that differ only by rounding can give a token another expert.
-    agrees = (ours()[1].sort().values == theirs()[1].sort().values).all(1)
-    assert agrees.float().mean() > 0.999, "wrong result"
-    return {"ours": ours, "pytorch": theirs}
-
-
 def warm_up_jobs():
-    jobs = [functools.partial(contenders, case) for case in CASES[: len(SHAPES) + 1]]
-    return jobs + [functools.partial(deepseek_contenders, n_tokens) for n_tokens in DEEPSEEK_TOKENS]
+    return [functools.partial(contenders, case) for case in CASES[: len(SHAPES) + 1]]
 
 
 def row(case, calls):
@@ -94,5 +69,4 @@ def row(case, calls):
 
 def run():
     names = [f"Granite {case}" if case in data.LAYERS else "{:,}; {}; {}".format(*case) for case in CASES]
-    rows = [row(name, contenders(case)) for name, case in zip(names, CASES, strict=True)]
-    return rows + [row(f"DeepSeek-V3 {n:,}; 256; 8", deepseek_contenders(n)) for n in DEEPSEEK_TOKENS]
+    return [row(name, contenders(case)) for name, case in zip(names, CASES, strict=True)]
