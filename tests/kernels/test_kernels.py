@@ -70,9 +70,9 @@ def test_a_kernel_beside_a_matmul_reads_past_l1_and_waits_last():
     with compile_only("sm_90") as compiled:
         expert_layer(4096)
     codes = [(kernel.name, kernel.asm["ptx"]) for kernel in compiled if "griddepcontrol" in kernel.asm["ptx"]]
-    movers = [(name, code) for name, code in codes if code.find("ld.global") < code.find("griddepcontrol.wait")]
-    assert [name for name, _ in movers] == ["spread_tokens_kernel", "spread_tokens_kernel", "combine_kernel"]
-    for _, code in movers:
+    beside = [(name, code) for name, code in codes if code.find("ld.global") < code.find("griddepcontrol.wait")]
+    assert [name for name, _ in beside] == ["spread_tokens_kernel", "spread_tokens_kernel", "combine_kernel"]
+    for _, code in beside:
         assert code.count("ld.global") == code.count("ld.global.cg") and "launch_dependents" not in code
         assert code.rfind("st.global") < code.find("griddepcontrol.wait")
 

@@ -214,7 +214,7 @@ def test_threads_replay_on_their_own_streams(played):
 def test_kernels_side_by_side_give_the_bits_of_one_after_the_other(played, memory, n_tokens, hidden, inner):
     """Either of the two may finish first. The calls take turns, so stale memory never holds the right values."""
     calls = [fresh_call("cuda", n_tokens, hidden=hidden, inner=inner) for _ in range(2)]
-    with mock.patch.object(fused, "side_by_side", lambda product, mover: (product(), mover())):
+    with mock.patch.object(fused, "side_by_side", lambda product, move: (product(), move())):
         expected = [never_replayed(outputs_and_gradients, *call) for call in calls]
     with memory():
         got = [never_replayed(outputs_and_gradients, *call) for call in calls * 3]
@@ -227,15 +227,15 @@ def test_kernels_side_by_side_give_the_bits_of_one_after_the_other(played, memor
         torch.testing.assert_close(got, expected * 8, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("mover", [rows.spread_tokens, rows.combine])
-def test_a_mover_never_writes_where_its_neighbour_reads(kernels, played, monkeypatch, mover):
-    """The matmul is the last to read its rows, so they would be free for the mover if that came after it."""
+@pytest.mark.parametrize("move", [rows.spread_tokens, rows.combine])
+def test_a_row_kernel_never_writes_where_its_neighbour_reads(kernels, played, monkeypatch, move):
+    """The matmul is the last to read its rows, so they would be free for a result that was allocated after it."""
 
     @replayed
     def function(x, w, ids):
         slices, _, row_indx = fused.sort(ids, 2, None)
-        held = [mover(x, row_indx, None)]
-        return side_by_side(lambda: matmul(held.pop(), Projection(w), slices), lambda it: mover(x, row_indx, None, it))
+        held = [move(x, row_indx, None)]
+        return side_by_side(lambda: matmul(held.pop(), Projection(w), slices), lambda it: move(x, row_indx, None, it))
 
     allocate, alive, most = torch_private.empty_on_current_device, weakref.WeakSet(), []
 
