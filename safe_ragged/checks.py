@@ -46,9 +46,9 @@ def check_memory(name: str, tensor: Tensor) -> None:
 
 def check_tensor(name: str, value: Any, dims: Sequence[str], dtypes: Sequence[torch.dtype]) -> None:
     """Require a dense tensor with one dimension for each name in `dims`, and one of `dtypes`."""
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name}: expected a torch.Tensor, got {type(value).__name__}")
     if type(value) is not Tensor:
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name}: expected a torch.Tensor, got {type(value).__name__}")
         check_local(name, value)
     if value.layout != torch.strided:
         raise TypeError(f"{name}: expected a dense tensor, got layout {value.layout}")

@@ -26,7 +26,11 @@ def is_plain_eager(*tensors: Tensor | None) -> bool:
 
 def needs_grad(*tensors: Tensor | None) -> bool:
     """Whether autograd would record an operation on these tensors."""
-    return torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in tensors])
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def refuse_tangents(values: Sequence[Any]) -> None:
@@ -47,12 +51,21 @@ def refuse_func_grad() -> None:
 
 
 def can_skip_operator(*tensors: Tensor | None) -> bool:
-    """Whether an operator's function may be called directly, which saves tens of microseconds."""
+    """Whether an operator's function may be called directly, which saves tens of microseconds.
+
+    It is `is_plain_eager` without `needs_grad`, in one pass. A meta tensor has no memory either.
+    """
     refuse_tangents(tensors)
-    if not (torch_private.shortcuts and is_plain_eager(*tensors)) or needs_grad(*tensors):
+    if torch.compiler.is_compiling() or not torch_private.shortcuts or torch_private.is_intercepted():
         return False
-    for tensor in tensors:  # noqa: SIM110  (a generator takes longer)
-        if tensor is not None and may_be_freed(tensor):  # the operator names it
+    records = torch.is_grad_enabled()
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in PLAIN_TYPES
+            or (records and tensor.requires_grad)
+            or tensor.is_neg()
+            or may_be_freed(tensor)  # the operator names it
+        ):
             return False
     return True
 
@@ -83,6 +96,8 @@ def require(holds: Tensor, message: str, *, may_wait: bool = True) -> None:
 
 def is_autocast(tensor: Tensor) -> bool:
     """Whether autocast is on for the tensor's device."""
+    if tensor.is_cuda:  # reading `device.type` takes longer than all the rest
+        return torch.is_autocast_enabled("cuda")
     return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
@@ -94,11 +109,10 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype)
 
 
-def autocast(*tensors: Any) -> list[Any]:
+def autocast(*tensors: Any) -> Sequence[Any]:
     """Cast the operands of a matmul as autocast would cast those of `linear`. Other values pass unchanged."""
-    device_type = tensors[0].device.type if isinstance(tensors[0], Tensor) else "meta"
-    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
-        return list(tensors)
-    dtype = torch.get_autocast_dtype(device_type)
+    if not (isinstance(tensors[0], Tensor) and is_autocast(tensors[0])):
+        return tensors
+    dtype = torch.get_autocast_dtype(tensors[0].device.type)
     eligible = (torch.float32, torch.float16, torch.bfloat16)
     return [_cast(t, dtype) if isinstance(t, Tensor) and t.dtype in eligible else t for t in tensors]
