@@ -24,9 +24,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from safe_ragged import torch_private
 from safe_ragged.metadata import RaggedTensorMetadata
 
 # The arguments and fields that hold outputs, those that lead from a wrapper to its tensor, and those whose integers
@@ -46,7 +46,6 @@ _SIZE_FIELDS = (
 
 _unimportable: dict[str, Any] = {}
 """Classes and Triton functions that were defined inside a function. Only this process can resolve their names."""
-_seen_by_dynamo: list[Any] = []
 
 
 def _name_of(value: Any) -> str:
@@ -100,21 +99,16 @@ def _as_json(nodes: tuple[Any, ...]) -> str:
     return json.dumps(nodes, default=_name_of, separators=(",", ":"))
 
 
-def _look_at_function(context: Any) -> None:
-    variable = context.get_local("function")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
-    _seen_by_dynamo.append(variable.kernel if hasattr(variable, "kernel") else variable.value)
-
-
 @torch.compiler.assume_constant_result
 def _name_of_seen() -> str:
-    return _name_of(_seen_by_dynamo.pop())
+    return _name_of(torch_private.shown_functions.pop())
 
 
 def _function_name(function: Any) -> str:
     if not torch.compiler.is_dynamo_compiling():
         return _name_of(function)
     # Traced code can launch a Triton function, but not ask for its name, type or identity.
-    comptime(_look_at_function)
+    torch_private.show_function(function)
     return _name_of_seen()
 
 

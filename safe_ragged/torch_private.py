@@ -83,6 +83,21 @@ def may_have_tangents() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
+shown_functions: list[Any] = []
+
+
+def _look_at_function(context: Any) -> None:
+    variable = context.get_local("function")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+    shown_functions.append(variable.kernel if hasattr(variable, "kernel") else variable.value)
+
+
+def show_function(function: Any) -> None:
+    """While Dynamo traces, append the real object behind a Triton function to `shown_functions`."""
+    from torch._dynamo.comptime import comptime  # here, so that only this fails without it
+
+    comptime(_look_at_function)
+
+
 def all_to_all(tensor: Tensor, n_sent: list[int], n_received: list[int], mesh: Any) -> Tensor:
     """Send `n_sent[i]` rows to rank `i` of `mesh`, and return what arrives. Differentiable, and traceable."""
     if hasattr(_collectives, "all_to_all_single_autograd"):
