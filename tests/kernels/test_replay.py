@@ -166,6 +166,32 @@ def test_what_the_recorder_does_not_understand_is_never_replayed(kernels, played
         assert len(played) == n_played
 
 
+@triton.jit
+def add_kernel(Out, X, AMOUNT: tl.constexpr):
+    tl.store(Out + tl.arange(0, 16), tl.load(X + tl.arange(0, 16)) + AMOUNT)
+
+
+def by_name(x, amount):
+    launch(add_kernel, (1, 1), out := empty(x, x.shape), x, AMOUNT=amount)
+    return out
+
+
+def by_position(x, amount):
+    launch(add_kernel, (1, 1), out := empty(x, x.shape), x, amount)
+    return out
+
+
+def by_comparison(x, amount):
+    return by_name(x, 2 if amount == 2.0 else 3)
+
+
+@pytest.mark.parametrize(("add", "n_played"), [(by_name, 2), (by_position, 0), (by_comparison, 0)])
+def test_a_binary_serves_only_the_constexpr_that_it_was_compiled_for(kernels, played, add, n_played):
+    function, x = replayed(add), torch.zeros(16, device=kernels.device)
+    assert [function(x, amount)[0].item() for amount in (2, 3, 2, 3)] == [2, 3, 2, 3]
+    assert len(played) == n_played
+
+
 def test_a_plan_keeps_no_tensor_alive(kernels, played):
     storages = []
     for _ in range(3):

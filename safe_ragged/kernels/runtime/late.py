@@ -42,6 +42,8 @@ def now(number: Any) -> Any:
 def _operation(template: str, function: Callable[[int, int], Any], swapped: bool = False) -> Any:
     def method(self: Late, other: Any) -> Any:
         if type(other) not in (int, Late):
+            if isinstance(other, (int, float)):  # Python would answer `==` with False
+                raise NotImplementedError(f"an operation on a size and a {type(other).__name__} is not recorded")
             return NotImplemented
         left, right = (other, self) if swapped else (self, other)
         result, expression = function(now(left), now(right)), template.format(left, right)

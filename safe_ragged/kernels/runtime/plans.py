@@ -77,6 +77,8 @@ def describe(kernel: Any, arguments: Sequence[Any]) -> list[Any]:
 
     It makes each comparison by which Triton chose this binary, so that the plan has it as a condition.
     """
+    if any(at < len(arguments) for at in triton_private.constexprs(kernel)):
+        raise NotImplementedError("a constexpr that is passed by position is not recorded")
     names = triton_private.unspecialised(kernel)
     return [_describe(argument, name not in names) for argument, name in zip(arguments, kernel.arg_names, strict=False)]
 

@@ -33,6 +33,11 @@ def unspecialised(kernel: Any) -> Sequence[str]:
     return getattr(kernel, "do_not_specialize", ())
 
 
+def constexprs(kernel: Any) -> Sequence[int]:
+    """The positions of the parameters whose values a kernel is compiled for."""
+    return kernel.constexprs
+
+
 def needs_wrappers(binary: Any) -> bool:
     """Whether the wrappers allocate for a launch, or it has no binary since it was interpreted."""
     return binary is None or any(getattr(binary.run, name, False) for name in _NEEDS_WRAPPERS)
