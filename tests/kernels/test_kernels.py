@@ -42,10 +42,10 @@ def expert_layer(n_tokens, dtype=torch.bfloat16, train=True):
         out.backward(torch.zeros_like(out))
 
 
-def packed_matmul(n_rows):
-    w = safe_ragged.quantize(torch.zeros(4, 128, 256), "fp8", quantize_input=True)
+def packed_matmul(n_rows, dtype, format, **options):
+    w = safe_ragged.quantize(torch.zeros(4, 128, 256), format, **options)
     metadata = safe_ragged.make_ragged_tensor_metadata(torch.zeros(4, dtype=torch.int32), n_rows)
-    safe_ragged.ragged_matmul(torch.zeros(n_rows, 128, dtype=torch.bfloat16), w, metadata)
+    return safe_ragged.ragged_matmul(torch.zeros(n_rows, 128, dtype=dtype, requires_grad=True), w, metadata)
 
 
 @pytest.mark.parametrize("gpu", GPUS)
@@ -60,7 +60,9 @@ def test_every_kernel_compiles_ahead_of_time(gpu):
         safe_ragged.moe_experts(x, ids, x[:, :2], w, w[:, :128])
         safe_ragged.moe_experts(x, ids, x[:, :2], w.requires_grad_(), w, activation=torch.relu).sum().backward()
         expert_layer(4096)
-        packed_matmul(4096)
+        packed_matmul(4096, torch.bfloat16, "fp8", quantize_input=True)
+        packed_matmul(8, torch.bfloat16, "mxfp4")
+        packed_matmul(8, torch.float16, "int4", zero_points=True).backward(torch.zeros(8, 256).half())
     assert {kernel.name for kernel in compiled} == all_kernel_names()
     assert all(kernel.asm["hsaco" if gpu == "gfx942" else "cubin"] for kernel in compiled)
     assert max(kernel.metadata.shared for kernel in compiled) <= GPUS[gpu][1]

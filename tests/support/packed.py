@@ -28,6 +28,19 @@ def packed(w, name):
     return quantize(w, format, **options)
 
 
+def random_bytes(*shape, dtype=torch.uint8):
+    return torch.randint(256, (*shape[:-1], shape[-1] * dtype.itemsize), dtype=torch.uint8).view(dtype)
+
+
+def around(layer, w_up, w_down):
+    """`layer` as a function of `x`, `weights` and the biases."""
+    return lambda x, weights, *biases: layer(x, weights, w_up, w_down, *biases)
+
+
+def dequantized(layer, w_up, w_down):
+    return lambda x, *others: around(layer, w_up.dequantize(x.dtype), w_down.dequantize(x.dtype))(x, *others)
+
+
 def by_definition(w, block):
     """`[experts, in, out]` in float64."""
     values = (w.values.double() if w.format == "fp8" else w.values).tolist()

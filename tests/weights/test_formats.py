@@ -8,13 +8,9 @@ import pytest
 import torch
 
 from safe_ragged import QuantizedWeights, quantize
-from tests.support.packed import E2M1, SCHEMES, by_definition, packed
+from tests.support.packed import E2M1, SCHEMES, by_definition, packed, random_bytes
 
 FP8, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
-
-
-def random_bytes(*shape, dtype=torch.uint8):
-    return torch.randint(256, (*shape[:-1], shape[-1] * dtype.itemsize), dtype=torch.uint8).view(dtype)
 
 
 def assert_same(got, expected):

@@ -9,18 +9,9 @@ from safe_ragged import QuantizedWeights, make_ragged_tensor_metadata, moe_exper
 from tests.support import oracle
 from tests.support.accuracy import assert_as_accurate_as_pytorch, error, outputs_and_gradients
 from tests.support.layers import ACTIVATIONS, layer_inputs, loop, ours
-from tests.support.packed import SCHEMES, packed, rounded_rows
+from tests.support.packed import SCHEMES, around, dequantized, packed, rounded_rows
 
 FP8 = torch.float8_e4m3fn
-
-
-def around(layer, w_up, w_down):
-    """`layer` as a function of `x`, `weights` and the biases."""
-    return lambda x, weights, *biases: layer(x, weights, w_up, w_down, *biases)
-
-
-def dequantized(layer, w_up, w_down):
-    return lambda x, *others: around(layer, w_up.dequantize(x.dtype), w_down.dequantize(x.dtype))(x, *others)
 
 
 def one_product(x, w):
