@@ -154,6 +154,6 @@ def test_the_kernels_compile_ahead_of_time(gpu):
     from tests.support.ahead_of_time import compile_only
 
     with compile_only(gpu) as compiled:
-        choose_experts(torch.zeros(1, 24), 2, score="sigmoid", bias=torch.zeros(24), n_groups=4, k_groups=2, scale=2.5)
+        choose_experts(torch.zeros(300, 160), 2, bias=torch.zeros(160), n_groups=4, k_groups=2, scale=2.5)
         choose_experts(torch.zeros(1, 128).bfloat16(), 2, n_groups=64, k_groups=2, group_score="max")
     assert [kernel.name for kernel in compiled] == ["topk_kernel"] * 2

@@ -14,6 +14,13 @@ from .ranking import best_experts, log_scores, softmax
 
 
 @triton.jit
+def _load_logits(Row, is_token, expert_stride, FIRST: tl.constexpr, END: tl.constexpr, N_EXPERTS: tl.constexpr):
+    experts = tl.arange(FIRST, END)[None, :]
+    inside = is_token & (experts < N_EXPERTS)
+    return tl.load(Row + experts.to(tl.int64) * expert_stride, mask=inside, other=-float("inf")).to(tl.float32)
+
+
+@triton.jit
 def choose(
     Weights, Ids, Logits, Bias, token_stride, expert_stride, bias_stride, first, n_tokens, stores,
     TOKENS: tl.constexpr, N_EXPERTS: tl.constexpr, E_PADDED: tl.constexpr, K: tl.constexpr, K_PADDED: tl.constexpr,
@@ -25,10 +32,14 @@ def choose(
     Return the ids, with -1 in the padding, and `[TOKENS, E_PADDED]`: whether a token took an expert.
     """
     tokens = first + tl.arange(0, TOKENS)[:, None]
-    experts = tl.arange(0, E_PADDED)[None, :]
     Row = Logits + tokens.to(tl.int64) * token_stride
-    inside = (tokens < n_tokens) & (experts < N_EXPERTS)
-    logits = tl.load(Row + experts.to(tl.int64) * expert_stride, mask=inside, other=-float("inf")).to(tl.float32)
+    if TOKENS > 1 and E_PADDED == 256 and Row.dtype.element_ty.primitive_bitwidth == 32:
+        # Loaded at once, a row would lie in two warps, and each round of the top-k would meet at barriers.
+        low = _load_logits(Row, tokens < n_tokens, expert_stride, 0, 128, N_EXPERTS)
+        high = _load_logits(Row, tokens < n_tokens, expert_stride, 128, 256, N_EXPERTS)
+        logits = tl.reshape(tl.permute(tl.join(low, high), [0, 2, 1]), [TOKENS, E_PADDED])
+    else:
+        logits = _load_logits(Row, tokens < n_tokens, expert_stride, 0, E_PADDED, N_EXPERTS)
     ids, taken = best_experts(
         logits, Row, tokens < n_tokens, Bias, expert_stride, bias_stride,
         N_EXPERTS, K, K_PADDED, SIGMOID, GROUP, K_GROUPS, TOP2,
