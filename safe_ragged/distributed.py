@@ -56,6 +56,15 @@ class _ReplicatedLinear(nn.Linear):
         return WideLinear.apply_to(input, _local(self.weight), _local(self.bias))
 
 
+def _send(rows: Tensor, n_sent: list[int], n_received: list[int], mesh: DeviceMesh) -> Tensor:
+    """PyTorch's differentiable all-to-all has no kernel under `inference_mode`."""
+    if torch.is_grad_enabled():
+        return all_to_all(rows, n_sent, n_received, mesh)
+    out = rows.new_empty((sum(n_received), *rows.shape[1:]))
+    torch.distributed.all_to_all_single(out, rows, n_received, n_sent, mesh.get_group())
+    return out
+
+
 @dataclass
 class _Exchange:
     """`moe_experts`, for matrices that are sharded over `mesh`. Every rank must call it, even without tokens."""
@@ -79,7 +88,7 @@ class _Exchange:
         # A rank holds consecutive experts, so rows that are sorted by expert are sorted by rank.
         routing = route(expert_ids, n_experts)
         sent = routing.metadata.slice_sizes.long()
-        received = all_to_all(sent, [n_local] * n_ranks, [n_local] * n_ranks, self.mesh)
+        received = _send(sent, [n_local] * n_ranks, [n_local] * n_ranks, self.mesh)
         # The one place where the host waits: the collective takes its sizes as numbers.
         n_sent, n_received = torch.stack([sent, received]).view(2, n_ranks, n_local).sum(2).tolist()
         for size in (*n_sent, *n_received):
@@ -87,13 +96,13 @@ class _Exchange:
 
         slots, tokens = routing.scatter_indx.narrow(0, 0, sum(n_sent)), routing.gather_indx.narrow(0, 0, sum(n_sent))
         routing = Routing(routing.metadata, slots, tokens, routing.row_indx)
-        rows = all_to_all(spread(autocast(x)[0], routing), n_sent, n_received, self.mesh)
+        rows = _send(spread(autocast(x)[0], routing), n_sent, n_received, self.mesh)
         ids = torch.repeat_interleave(received, output_size=sum(n_received))[:, None] % n_local
         rows = moe_experts(
             rows, ids, rows.new_ones(ids.shape), _local(w_up), _local(w_down),
             b_up=_local(b_up), b_down=_local(b_down), activation=activation,
         )  # fmt: skip
-        return combine(all_to_all(rows, n_received, n_sent, self.mesh), weights, routing)
+        return combine(_send(rows, n_received, n_sent, self.mesh), weights, routing)
 
 
 def shard_experts(layer: MoE, mesh: DeviceMesh) -> MoE:

@@ -94,6 +94,13 @@ def checkpointed():
     compare(one, many, partial(checkpoint, many, use_reentrant=False))
 
 
+def inference():
+    one, many = pair()
+    x = torch.randn(3 + dist.get_rank(), 16, device=DEVICE)
+    with torch.inference_mode():
+        torch.testing.assert_close(many.layer(x), one.layer(x))
+
+
 def without_the_private_collectives():
     with mock.patch.object(torch_private, "_collectives", None):
         plain()
@@ -121,8 +128,10 @@ def fsdp():
     one, many = Model(), with_fsdp()
     for seed in (1, 2):
         compare(one, many, seed=seed)
+        norms = [whole(torch.nn.utils.clip_grad_norm_(model.parameters(), 10)) for model in (one, many)]
+        torch.testing.assert_close(*norms, rtol=1e-4, atol=0)
         for model in (one, many):
-            torch.optim.SGD(model.parameters(), 0.01).step()
+            torch.optim.SGD(model.parameters(), 0.01, foreach=True).step()  # the default on a GPU
 
 
 def save():
@@ -156,7 +165,7 @@ CASES = {
     "a_rank_has_no_tokens": partial(plain, "empty"),
     "a_rank_sends_nothing": partial(plain, "masked"),
     **{case.__name__: case for case in (a_rank_receives_nothing, checkpointed, without_the_private_collectives)},
-    **{case.__name__: case for case in (compiled, fsdp, save, load, errors)},
+    **{case.__name__: case for case in (inference, compiled, fsdp, save, load, errors)},
 }
 
 
