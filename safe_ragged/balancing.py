@@ -13,21 +13,27 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from .checks import INTEGERS, check_devices, check_size, check_tensor
+from .reference.routing import local_ids
 from .reference.rows import wide
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-def total_counts(counts: Tensor, n_experts: int, like: Tensor, group: ProcessGroup | None) -> Tensor:
-    """Check a caller's `counts`, and return their int64 sum over `group`."""
+def check_counts(counts: Tensor, n_experts: int, like: Tensor) -> Tensor:
+    """Require an integer for each expert, and return them as int64."""
     check_tensor("counts", counts, ("experts",), INTEGERS)
     check_size("counts", counts, 0, n_experts, "the expert count")
     check_devices("the router", like, counts=counts)
-    total = counts.to(torch.int64, copy=group is not None)
+    return counts.long()
+
+
+def sum_over(group: ProcessGroup | None, counts: Tensor) -> Tensor:
+    """The sum of the ranks' `counts`, which are left as they are."""
     if group is not None:
-        torch.distributed.all_reduce(total, group=group)
-    return total
+        counts = counts.clone()
+        torch.distributed.all_reduce(counts, group=group)
+    return counts
 
 
 @dataclass
@@ -36,7 +42,8 @@ class Routed:
 
     Both losses take the same two options, and neither makes the host wait.
 
-    - `counts`: the sum of `counts` over the micro-batches of a step. Their losses then add up to the whole batch's.
+    - `counts`: the sum of `counts` over the micro-batches of a step. Their losses then add up to the whole batch's,
+      as long as each token keeps all of its slots or none.
     - `group`: the process group over which gradients are averaged. The mean of its losses is then that of all tokens.
 
     >>> routed = Routed(torch.zeros(2, 2), torch.tensor([[0], [1]]), torch.tensor([1, 1]))
@@ -47,7 +54,7 @@ class Routed:
     logits: Tensor
     """`[..., experts]`. Zeros for a masked token."""
     expert_ids: Tensor
-    """`[..., k]`. -1 for a masked token."""
+    """`[..., k]`. -1 for a masked token. A token without any id in range is in neither loss."""
     counts: Tensor
     """`[experts]`: the tokens that each expert got."""
     sigmoid: bool = False
@@ -72,11 +79,16 @@ class Routed:
     def _terms(self, counts: Tensor | None, group: ProcessGroup | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The logits as a matrix, its rows that count, the whole batch's counts, and one token's part in a mean."""
         n_experts, k = self.logits.shape[-1], self.expert_ids.shape[-1]
-        total = total_counts(self.counts if counts is None else counts, n_experts, self.logits, group)
-        is_real = (self.expert_ids.reshape(-1, k) >= 0).any(1, keepdim=True)
+        check_tensor("expert_ids", self.expert_ids, [*["tokens"] * (self.logits.dim() - 1), "k"], INTEGERS)
+        for dim in range(self.logits.dim() - 1):
+            check_size("expert_ids", self.expert_ids, dim, self.logits.shape[dim], "as in logits")
+        is_real = (local_ids(self.expert_ids.reshape(-1, k), n_experts, None) >= 0).any(1, keepdim=True)
+        own = check_counts(self.counts if counts is None else counts, n_experts, self.logits)
+        n_slots = k * is_real.sum() if counts is None else own.sum()  # a router may have dropped some of a token's
+        total = sum_over(group, torch.cat([own, n_slots[None]]))
         logits = torch.where(is_real, wide(self.logits.reshape(-1, n_experts)), 0)
         n_ranks = 1 if group is None else torch.distributed.get_world_size(group)
-        return logits, is_real, total, n_ranks * k / total.sum().clamp(min=1).to(logits.dtype)
+        return logits, is_real, total[:-1], n_ranks * k / total[-1].clamp(min=1).to(logits.dtype)
 
 
 torch.export.register_dataclass(Routed, serialized_type_name="safe_ragged.Routed")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .activations import Activation, fused_gate
-from .balancing import Routed, total_counts
+from .balancing import Routed, check_counts, sum_over
 from .checks import FLOATS, check_count, check_devices, check_local, check_mask, check_memory
 from .combine import fill_unused
 from .dispatch import is_autocast, is_plain_eager, own_shape
@@ -215,8 +215,7 @@ class MoE(QuantizableExperts):
             raise TypeError(f"x: expected a torch.Tensor, got {type(x).__name__}")
         if x.dim() == 0 or x.shape[-1] != self.hidden:
             raise ValueError(f"x: expected shape [..., {self.hidden}], got {list(x.shape)}")
-        # Packed matrices serve any dtype.
-        w_up, dtype = (w_up, w_up.dtype) if isinstance(w_up, Tensor) else (w_up.values, x.dtype)
+        w_up, dtype = (w_up, w_up.dtype) if isinstance(w_up, Tensor) else (w_up.values, self._dtype_if_packed(x))
         # Before the router, whose matmul would fail on a sharded layer with no useful word.
         if is_plain_eager(w_up):
             check_memory("w_up", w_up)
@@ -227,6 +226,14 @@ class MoE(QuantizableExperts):
             raise TypeError(f"x: expected {dtype}, the layer's dtype, got {x.dtype}")
         if choice_bias is not None and choice_bias.dtype in (torch.bfloat16, torch.float16):
             _warn_of_rounded_bias(choice_bias.dtype)
+
+    def _dtype_if_packed(self, x: Tensor) -> torch.dtype:
+        """Packed matrices serve any dtype, but the layer's plain linear maps may not."""
+        if self.shared_inner and type(self.shared_up) is nn.Linear:
+            return self.shared_up.weight.dtype
+        if type(self.router) is nn.Linear and not (x.dtype.itemsize == 2 and _is_float32(self.router)):
+            return self.router.weight.dtype
+        return x.dtype
 
     def _logits(self, tokens: Tensor) -> Tensor:
         router, dtype = self.router, self.router_dtype
@@ -263,7 +270,9 @@ class MoE(QuantizableExperts):
         if bias is None or bias.dtype.itemsize < 4:
             got = "none: pass choice_bias=True" if bias is None else f"{bias.dtype}, which would lose the update"
             raise ValueError(f"choice_bias: expected a torch.float32 buffer, got {got}")
-        total = total_counts(counts, self.n_experts, bias, group)
+        if not 0 <= rate < 1e38:
+            raise ValueError(f"rate: expected a finite number of at least 0, got {rate}")
+        total = sum_over(group, check_counts(counts, self.n_experts, bias))
         bias += rate * (total.sum() - self.n_experts * total).sign()
 
     def extra_repr(self) -> str:

@@ -38,6 +38,10 @@ class Format:
     input_power_of_two: bool = False
     """Whether the scales of the rows are rounded up to a power of two."""
 
+    def is_valid(self) -> bool:
+        """Whether the format has such blocks."""
+        return True
+
     def shape(self, values: Tensor) -> torch.Size:
         """`(experts, in, out)` of packed values."""
         return torch.Size((values.shape[0], values.shape[2] * self.per_value, values.shape[1]))
@@ -124,6 +128,9 @@ class MXFP4(Format):
 
     name, value_dtype, scale_dtypes, per_value = "mxfp4", torch.uint8, (torch.uint8,), 2
 
+    def is_valid(self) -> bool:
+        return self.block == (1, 32)
+
     def unpack(self, values: Tensor, scales: Tensor, zero_points: Tensor | None) -> Tensor:
         codes = _split_nibbles(values).short()
         # At the low end of float16's exponent, the same bits are 2^-14 of the value, the subnormal 0.5 too.
@@ -162,6 +169,9 @@ class Int4(Format):
 
     name, value_dtype, scale_dtypes, per_value = "int4", torch.int32, FLOATS, 8
 
+    def is_valid(self) -> bool:
+        return self.block[0] == 1 and self.block[1] % 8 == 0 and not self.input_block
+
     def unpack(self, values: Tensor, scales: Tensor, zero_points: Tensor | None) -> Tensor:
         codes = _split_nibbles(values).unflatten(1, (scales.shape[1], self.block[1]))
         zeros = 8 if zero_points is None else _split_nibbles(zero_points.T).T[: values.shape[0], :, None]
@@ -193,9 +203,16 @@ def write_scheme(name: str, block: tuple[int, int], input_block: int = 0, input_
 
 
 def _read_scheme(scheme: str) -> Format:
-    name, block, *rows = scheme.split(" ")
-    height, width = block.split("x")
-    return FORMATS[name](scheme, (int(height), int(width)), int(rows[1]) if rows else 0, len(rows) > 2)
+    """A scheme may come from a file, and a kernel that relies on its format's block would read past the scales."""
+    name, _, rest = scheme.partition(" ")
+    sizes = [int(word) for word in rest.replace("x", " ").split(" ") if word.isdecimal()]
+    if name in FORMATS and len(sizes) >= 2 and min(sizes) > 0:
+        format = FORMATS[name](scheme, (sizes[0], sizes[1]), sizes[2] if sizes[2:] else 0, scheme.endswith("e8m0"))
+        if format.is_valid() and scheme == write_scheme(
+            name, format.block, format.input_block, scheme.endswith("e8m0")
+        ):
+            return format
+    raise ValueError(f"scheme: expected one that from_mxfp4, from_fp8 or from_int4 writes, got {scheme!r}")
 
 
 _read_scheme_once = functools.cache(_read_scheme)

@@ -67,7 +67,8 @@ class QuantizedWeights:
         """Take MXFP4, as gpt-oss ships it.
 
         Args:
-            blocks: uint8 `[experts, out, in / 32, 16]` or `[experts, out, in / 2]`, low nibble first.
+            blocks: uint8 `[experts, out, in / 32, 16]` or `[experts, out, in / 2]`, low nibble first. The first
+                is copied if its last two dimensions cannot be viewed as one.
             scales: E8M0 `[experts, out, in / 32]`, as uint8 or float8_e8m0fnu.
             quantize_input: As in `from_fp8`, with a scale for every 128 columns.
         """

@@ -56,6 +56,9 @@ class QuantizableExperts(nn.Module):
 
     def quantize(self: _Layer, format: FormatName, **options: Any) -> _Layer:
         """Replace both matrices by what `safe_ragged.quantize` makes of them, and return the layer."""
+        for name in _MATRICES:
+            if isinstance(w := getattr(self, name), QuantizedWeights):
+                raise ValueError(f"{name}: expected a parameter, got {w}. Assign quantize({name}.dequantize(), ...)")
         matrices = {name: quantize(getattr(self, name), format, **options) for name in _MATRICES}
         for name, w in matrices.items():
             setattr(self, name, w)

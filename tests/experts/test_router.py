@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from safe_ragged import MoE
+from safe_ragged import MoE, Routed, route
 from tests.support import oracle
 
 DEEPSEEK = {"score": "sigmoid", "choice_bias": True, "n_groups": 4, "k_groups": 2, "scale": 2.5, "shared_inner": 6}
@@ -106,6 +106,15 @@ def test_the_losses_by_their_definitions(device, score):
         torch.testing.assert_close((got, gradients[0]), (expected, gradients[1]))
 
 
+def test_the_losses_of_a_router_that_drops_slots():
+    """Token 2 keeps one slot, and the last two none."""
+    logits, ids = torch.randn(5, 4), torch.tensor([[0, 1], [0, 2], [3, -1], [4, 4], [-1, -1]])
+    routed = Routed(logits, ids, route(ids, 4).metadata.slice_sizes)
+    balance = 4 * logits[:3].softmax(1).mean(0) @ torch.tensor([0.4, 0.2, 0.2, 0.2])
+    expected = balance, logits[:3].logsumexp(1).square().mean()
+    torch.testing.assert_close((routed.balance_loss(), routed.z_loss()), expected)
+
+
 def test_checkpointed_micro_batches_add_up_to_the_batch(device):
     whole, x = MoE(8, 4, 8, 2, **DEEPSEEK, device=device), torch.randn(20, 8, device=device)
     parts = copy.deepcopy(whole)
@@ -199,6 +208,8 @@ def test_errors_name_the_argument():
         (lambda: layer(x, mask=torch.ones(2, 3)), TypeError, "mask: expected torch.bool"),
         (lambda: layer(x, return_routed=True, return_router_logits=True), ValueError, "return_router_logits"),
         (lambda: layer.update_choice_bias(counts[:3]), ValueError, "counts: expected size 4"),
+        (lambda: layer.update_choice_bias(counts, torch.nan), ValueError, "rate: expected"),
+        (lambda: Routed(x[0, :, :4], counts[None, :2], counts).z_loss(), ValueError, "expert_ids: expected size 3"),
         (lambda: rounded.update_choice_bias(counts), ValueError, "would lose the update"),
         (lambda: MoE(8, 4, 4, 2).update_choice_bias(counts), ValueError, "pass choice_bias=True"),
     ):
