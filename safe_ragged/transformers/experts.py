@@ -59,6 +59,11 @@ def fused_name(act_fn: Any) -> Activation | None:
     return None
 
 
+def without_gate(act_fn: Any) -> Activation:
+    """The activation of experts that have no gate, by its name if it is fused."""
+    return "relu2" if type(act_fn) is activations.ReLUSquaredActivation and not _is_modified(act_fn) else act_fn
+
+
 def _interleaved_gate(act_fn: Callable[[Tensor], Tensor], pre: Tensor) -> Tensor:
     return act_fn(pre[:, 0::2]) * pre[:, 1::2]
 
@@ -66,7 +71,7 @@ def _interleaved_gate(act_fn: Callable[[Tensor], Tensor], pre: Tensor) -> Tensor
 def _activation(experts: Any) -> Activation:
     """Return a fused activation where it is the same function as the module's own, and else that function."""
     if not experts.has_gate:
-        return experts.act_fn
+        return without_gate(experts.act_fn)
     if "_apply_gate" not in experts.__dict__:
         apply_gate = type(experts)._apply_gate
         if apply_gate is _CLAMPED_GATE:

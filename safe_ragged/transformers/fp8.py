@@ -16,7 +16,7 @@ from ..moe import run_experts
 from ..routing import route
 from ..weights import QuantizedWeights
 from ..weights.formats import E4M3_MAX
-from .experts import fused_name, norm_after, up_name
+from .experts import fused_name, norm_after, up_name, without_gate
 from .linear import add_bias, grouped_linear
 
 _GATE = FP8Experts._apply_gate
@@ -38,7 +38,7 @@ _PLAIN_GATE = _GATE if _is_plain_without_options() else None
 
 def _activation(experts: Any) -> Activation:
     if not experts.has_gate:
-        return experts.act_fn
+        return without_gate(experts.act_fn)
     is_known = "_apply_gate" not in experts.__dict__ and type(experts)._apply_gate is _PLAIN_GATE
     if is_known and all([getattr(experts, option, None) is None for option in _GATE_OPTIONS]):
         return fused_name(experts.act_fn) or experts._apply_gate

@@ -51,6 +51,16 @@ def _pack(experts: Any, layout: Any) -> None:
     experts.register_forward_pre_hook(_require_our_experts)
 
 
+def _require_loaded(name: str, experts: nn.Module) -> None:
+    """transformers only logs a missing tensor, and leaves its memory as it finds it. An offloaded one is on "meta"."""
+    for key, parameter in experts.named_parameters(name, recurse=False):
+        if key.endswith(_PACKED_ENDINGS) and not (parameter.is_meta or hasattr(parameter, "_is_hf_initialized")):
+            raise ValueError(
+                f"{key}: expected in the checkpoint, whose quantization_config says that these experts are packed, got "
+                "none. If they are not, list them among the modules that it leaves unquantised, or remove it."
+            )
+
+
 class _Packed:
     """What our quantizers share. They need no GPU and no kernel from the Hub."""
 
@@ -64,9 +74,10 @@ class _Packed:
         pass
 
     def postprocess_model(self, model: nn.Module, **options: Any) -> Any:
-        """The loader asks for a gradient of every float, and these get none."""
+        for name, experts in _experts(model):
+            _require_loaded(name, experts)
         result = super().postprocess_model(model, **options)  # type: ignore[misc]
-        for module in model.modules():
+        for module in model.modules():  # the loader asks for a gradient of every float, and these get none
             if isinstance(module, (FP8Experts, Int4Linear, *LINEARS)) or hasattr(module, "is_concatenated"):
                 for name, parameter in module.named_parameters(recurse=False):
                     if name.endswith(_PACKED_ENDINGS) or parameter.element_size() == 1:

@@ -10,7 +10,7 @@ from safe_ragged.transformers import register
 from tests.support.manual import run_examples
 from tests.support.models import FAMILIES, OperatorLog, assert_same, output_and_gradients, small_model, token_ids
 
-FUSED = ["mixtral", "qwen3_moe", "gpt_oss", "granitemoe", "deepseek_v3"]
+FUSED = ["mixtral", "qwen3_moe", "gpt_oss", "granitemoe", "deepseek_v3", "nemotron_h"]
 
 register()
 

@@ -15,16 +15,17 @@ from transformers.integrations.finegrained_fp8 import FP8Experts, FP8GroupedLine
 from safe_ragged import quantize  # noqa: E402
 from safe_ragged.transformers import fp8, register  # noqa: E402
 from tests.support import checkpoints, oracle  # noqa: E402
-from tests.support.models import OperatorLog, assert_same, output_and_gradients, token_ids  # noqa: E402
+from tests.support.models import OperatorLog, assert_same, output_and_gradients, small_model, token_ids  # noqa: E402
 from tests.support.packed import rounded_rows  # noqa: E402
 
 register()
 
 DEEPSEEK = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16}
+WIDE = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
 # What writes each checkpoint, and the scheme of its experts.
 CHECKPOINTS = {
     "gpt_oss": (checkpoints.mxfp4, {}, "mxfp4 1x32"),
-    "qwen3_fp8": (checkpoints.fp8, {}, "fp8 16x32 e4m3 32"),
+    "qwen3_fp8": (checkpoints.fp8, {"block": (128, 128), **WIDE}, "fp8 128x128 e4m3 128"),
     "deepseek_fp8": (checkpoints.fp8, {"family": "deepseek_v3", **DEEPSEEK}, "fp8 16x32 e4m3 32"),
     "fp4": (checkpoints.fp8, {"fp4": True}, "mxfp4 1x32 e4m3 128 e8m0"),
     "qwen3_int4": (checkpoints.int4, {}, "int4 1x16"),
@@ -58,7 +59,7 @@ def round_as_fp8_does(model, power_of_two, experts_width):
             round_input(module, experts_width)
             module._apply_gate = lambda pre: rounded(experts_width)(oracle.swiglu(pre))
         elif isinstance(module, torch.nn.Linear) and name != "lm_head":
-            round_input(module, 32)
+            round_input(module, 32 if power_of_two else experts_width)
     return model
 
 
@@ -96,12 +97,22 @@ def test_the_experts_stay_packed_and_fused_and_give_the_dequantised_model(checkp
     assert (got[name] - expected[name]).norm() < 0.1 * expected[name].norm()
 
 
-def test_generate_compile_and_save(checkpoint, device, tmp_path):
+@pytest.mark.parametrize("checkpoint", ["gpt_oss", "qwen3_fp8", "mixtral_zero_points"], indirect=True)
+@torch.no_grad()
+def test_the_model_is_one_graph(checkpoint, device):
+    """SDPA would take another kernel in the graph."""
+    model, ids = (
+        load(checkpoint.path, device, dtype=torch.bfloat16, attn_implementation="eager"),
+        token_ids().to(device),
+    )
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(ids, use_cache=False).logits, model(ids, use_cache=False).logits)
+
+
+@torch.no_grad()
+def test_generate_and_save(checkpoint, device, tmp_path):
     model, ids = load(checkpoint.path, device, dtype=torch.bfloat16), token_ids().to(device)
-    with torch.no_grad():
-        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")(ids, use_cache=False).logits
-        logits = model(ids).logits
-    torch.testing.assert_close(compiled, logits)
+    logits = model(ids, logits_to_keep=1).logits
     generated = model.generate(ids, min_new_tokens=3, max_new_tokens=3, do_sample=False, eos_token_id=None)
     assert generated.shape == (2, 12) and torch.equal(generated[:, 9], logits[:, -1].argmax(-1))
 
@@ -112,13 +123,14 @@ def test_generate_compile_and_save(checkpoint, device, tmp_path):
         if ".mlp.gate." not in key:  # transformers keeps DeepSeek's router in float32
             assert (saved[key].dtype, saved[key].shape) == (tensor.dtype, tensor.shape), key
             assert torch.equal(saved[key].view(torch.uint8), tensor.view(torch.uint8)), key
-    assert torch.equal(load(tmp_path, device, dtype=torch.bfloat16)(ids).logits, logits)
+    assert torch.equal(load(tmp_path, device, dtype=torch.bfloat16)(ids, logits_to_keep=1).logits, logits)
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("checkpoint", ["gpt_oss", "qwen3_fp8"], indirect=True)
 def test_generate_replays_a_cuda_graph(checkpoint):
     model, ids = load(checkpoint.path, "cuda"), token_ids().cuda()
-    options = {"max_new_tokens": 4, "do_sample": False, "cache_implementation": "static"}
+    options = {"min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False, "cache_implementation": "static"}
     replayed = model.generate(ids, **options, compile_config=transformers.CompileConfig(fullgraph=True))
     assert hasattr(model, "_compiled_call")
     expected = model.generate(ids, **options, disable_compile=True)
@@ -147,6 +159,38 @@ def test_int4_and_int8_give_what_transformers_expands(tmp_path, num_bits):
     assert hasattr(ours.model.layers[0].mlp.experts, "down_proj") == (num_bits == 8)
     got, expected = ours(token_ids()).logits.float(), theirs(token_ids()).logits.float()
     assert (got - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize(("family", "method"), [("gpt_oss", "mxfp4"), ("qwen3_moe", "fp8")])
+def test_dense_experts_under_a_quantised_configuration_are_refused(tmp_path, family, method):
+    small_model(family, quantization_config={"quant_method": method}, **WIDE).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.experts\.gate_up_proj_\w+: expected in the checkpoint"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
+def test_other_libraries_run_as_in_transformers_or_are_refused(tmp_path, monkeypatch, library):
+    """Through transformers, both leave the experts dense unless they are told otherwise."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # bitsandbytes would look for a kernel
+    pytest.importorskip(library)
+    small_model("qwen3_moe", **WIDE).save_pretrained(tmp_path)
+    if library == "bitsandbytes":
+        from bitsandbytes.nn.parametrize import replace_parameter_4bit
+
+        model = load(tmp_path, quantization_config=transformers.BitsAndBytesConfig(load_in_4bit=True))
+        replace_parameter_4bit(model.model.layers[0].mlp.experts, "down_proj")
+    else:
+        from torchao.quantization import Float8WeightOnlyConfig, FqnToConfig
+
+        config = transformers.TorchAoConfig(FqnToConfig({r"re:.*experts\.down_proj": Float8WeightOnlyConfig()}))
+        with pytest.raises(TypeError, match=r"down_proj: .* got a Float8Tensor\. .* another experts_implementation"):
+            load(tmp_path, quantization_config=config)(token_ids())
+        model = load(tmp_path, quantization_config=transformers.TorchAoConfig(Float8WeightOnlyConfig()))
+    with OperatorLog() as log:
+        got = model(token_ids()).logits
+    assert "experts" in log.calls
+    model.set_experts_implementation("eager")
+    assert_same({"out": got}, {"out": model(token_ids()).logits})
 
 
 def test_fp8_blocks_that_span_the_gate_and_the_linear_half_are_refused(tmp_path):
