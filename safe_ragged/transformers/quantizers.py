@@ -104,6 +104,21 @@ class PackedMxfp4(_Packed, Mxfp4HfQuantizer):
         return None, {}
 
 
+class _Unstack(SplitModulelist):
+    """In transformers 5.17 its base drops every dimension of size 1, such as that of scales by channel."""
+
+    def convert(self, input_dict: dict[str, Any], *others: Any, **options: Any) -> dict[str, Any]:
+        stack = next(iter(input_dict.values()))
+        shape = (stack[0] if isinstance(stack, list) else stack).shape[1:]
+        return {key: part.reshape(shape) for key, part in super().convert(input_dict, *others, **options).items()}
+
+
+class _Stack(MergeModulelist):
+    @property
+    def reverse_op(self) -> _Unstack:
+        return _Unstack(self.dim)
+
+
 class PackedFP8(_Packed, FineGrainedFP8HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         super()._process_model_before_weight_loading(model, **options)
@@ -111,6 +126,13 @@ class PackedFP8(_Packed, FineGrainedFP8HfQuantizer):
             module.__class__ = LINEARS.get(type(module), type(module))
             if isinstance(module, FP8Experts):
                 check_gate_blocks(module)
+
+    def update_weight_conversions(self, *arguments: Any) -> list[Any]:
+        conversions = super().update_weight_conversions(*arguments)
+        for each in conversions:
+            if isinstance(each, WeightConverter):
+                each.operations = [_Stack(op.dim) if type(op) is MergeModulelist else op for op in each.operations]
+        return conversions
 
 
 def _is_int4(scheme: Any, config: Any) -> bool:
@@ -141,21 +163,6 @@ def _stacks_experts(conversion: Any) -> bool:
         and [(type(op), getattr(op, "dim", None)) for op in conversion.operations]
         in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
     )
-
-
-class _Unstack(SplitModulelist):
-    """In transformers 5.17 its base drops every dimension of size 1, such as that of scales by channel."""
-
-    def convert(self, input_dict: dict[str, Any], *others: Any, **options: Any) -> dict[str, Any]:
-        stack = next(iter(input_dict.values()))
-        shape = (stack[0] if isinstance(stack, list) else stack).shape[1:]
-        return {key: part.reshape(shape) for key, part in super().convert(input_dict, *others, **options).items()}
-
-
-class _Stack(MergeModulelist):
-    @property
-    def reverse_op(self) -> _Unstack:
-        return _Unstack(self.dim)
 
 
 class PackedInt4(_Packed, CompressedTensorsHfQuantizer):
