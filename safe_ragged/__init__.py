@@ -20,12 +20,13 @@ from .metadata import (
 from .moe import moe_experts
 from .presorted import sorted_experts
 from .routing import Routing, route, topk_route
-from .weights import QuantizedWeights, quantize
+from .weights import LoRA, QuantizedWeights, quantize
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ClampedSwiGLU",
+    "LoRA",
     "MoE",
     "PaddedLayout",
     "QuantizedWeights",

@@ -92,7 +92,7 @@ class Backend(Protocol):
         expert_map: Tensor | None,
         gate: Gate,
         save: bool,
-    ) -> tuple[Tensor, Tensor]: ...
+    ) -> tuple[Tensor, ...]: ...
 
     def experts_backward(
         self,

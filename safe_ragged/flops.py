@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.flop_counter import register_flop_formula
 
-from . import fused, matmul, presorted
+from . import adapted, fused, matmul, presorted
 from .formats import Gate
 
 
@@ -65,6 +65,30 @@ def _experts_backward(
     x: Tensor, expert_ids: Tensor, pre: Tensor, activation: str, needs: list[bool], **others: Any
 ) -> int:
     return _backward(expert_ids.numel(), x, pre, activation, needs)
+
+
+def _factor_products(n_rows: int, arguments: dict[str, Any]) -> list[int]:
+    """One product of all rows with each of LoRA's four factors."""
+    factors = [arguments[f"lora_{name}"] for name in ("up_a", "up_b", "down_a", "down_b")]
+    return [0 if factor is None else 2 * n_rows * factor.shape[1] * factor.shape[2] for factor in factors]
+
+
+@_counts(torch.ops.safe_ragged.adapted_experts, adapted._adapted_experts)
+def _adapted_experts(x: Tensor, expert_ids: Tensor, activation: str, result: tuple[Tensor, ...], **others: Any) -> int:
+    n_rows = expert_ids.numel()
+    return sum(_products(n_rows, x, result[1], activation)) + sum(_factor_products(n_rows, others))
+
+
+@_counts(torch.ops.safe_ragged.adapted_experts_backward, adapted._adapted_experts_backward)
+def _adapted_experts_backward(
+    x: Tensor, expert_ids: Tensor, pre: Tensor, activation: str, needs: list[bool], **others: Any
+) -> int:
+    n_rows, need_hidden = expert_ids.numel(), any(needs[i] for i in (0, 1, 2, 4, 6, 7))
+    matrices = _backward(n_rows, x, pre, activation, (needs[0], need_hidden, *needs[2:]))
+    # A factor takes one product for its own gradient, and one for that of the rows which went into it.
+    passes_on = needs[0], needs[0] or needs[6], need_hidden, need_hidden or needs[8]
+    counts = zip(_factor_products(n_rows, others), needs[6:], passes_on, strict=True)
+    return matrices + sum(product * (need + passes) for product, need, passes in counts)
 
 
 @_counts(torch.ops.safe_ragged.sorted_experts, presorted._sorted_experts)

@@ -45,7 +45,8 @@ def _experts(
     up = rebuild(w_up, b_up, up_scales, up_zero_points, up_scheme)
     down = rebuild(w_down, b_down, down_scales, down_zero_points, down_scheme)
     gate = Gate(activation, alpha, limit)
-    return backend_for(x).experts(x, expert_ids, weights, up, down, expert_map, gate, save)
+    out, pre = backend_for(x).experts(x, expert_ids, weights, up, down, expert_map, gate, save)
+    return out, pre
 
 
 def _experts_fake(x: Tensor, weights: Tensor, w_up: Tensor, w_down: Tensor, *others: Any) -> tuple[Tensor, Tensor]:

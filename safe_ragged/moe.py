@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .activations import Activation, fused_gate
+from .adapted import adapted_experts
 from .checks import FLOATS, check_count, check_devices, check_size, check_tensor
 from .combine import combine, fill_unused
 from .dispatch import autocast
@@ -18,7 +19,7 @@ from .matmul import check_activations, project
 from .metadata import RaggedTensorMetadata
 from .reference.gates import apply_gate, gate_apart
 from .routing import check_route_arguments, route
-from .weights import Projection, QuantizedWeights, check_projection
+from .weights import DENSE, LoRA, Projection, QuantizedWeights, check_lora, check_projection
 
 Matrices = Tensor | QuantizedWeights
 Up = Matrices | tuple[Matrices, Matrices]
@@ -73,6 +74,31 @@ def check_experts(
     return x, ups, down, gate
 
 
+def _with_lora(name: str, lora: Any, w_name: str, projection: Projection, x: Tensor) -> Projection:
+    if lora is None:
+        return projection
+    values, bias, format, scales, zero_points, _ = projection
+    return Projection(values, bias, format, scales, zero_points, check_lora(name, lora, w_name, projection.shape, x))
+
+
+def _ups_with_lora(lora_up: Any, ups: tuple[Projection, ...], x: Tensor) -> tuple[Projection, ...]:
+    if len(ups) == 1:
+        return (_with_lora("lora_up", lora_up, "w_up", ups[0], x),)
+    if not isinstance(lora_up, tuple) or len(lora_up) != 2:
+        raise TypeError(f"lora_up: expected a pair, as w_up is one, got {type(lora_up).__name__}")
+    return tuple([_with_lora(f"lora_up[{i}]", lora_up[i], f"w_up[{i}]", ups[i], x) for i in (0, 1)])
+
+
+def _project(x: Tensor, projection: Projection, metadata: RaggedTensorMetadata, *indices: Tensor) -> Tensor:
+    """`project`, with two more matmuls for LoRA."""
+    out = project(x, projection, metadata, *indices)
+    if projection.low_rank is None:
+        return out
+    a, b, scale, _ = projection.low_rank
+    narrow = project(x, Projection(_in_dtype_of(x, a * scale), None, DENSE), metadata, *indices)
+    return out + project(narrow, Projection(_in_dtype_of(x, b), None, DENSE), metadata)
+
+
 def _is_kept(rows: Tensor, metadata: RaggedTensorMetadata) -> Tensor:
     return torch.arange(rows.shape[0], device=rows.device)[:, None] < metadata.slice_offs[-1]
 
@@ -86,14 +112,14 @@ def unfused_experts(
     *indices: Tensor,
 ) -> Tensor:
     """The experts' output rows, from one matmul for each projection. `indices` are those of `project`."""
-    parts, gate = [project(x, up, metadata, *indices) for up in ups], fused_gate(activation)
+    parts, gate = [_project(x, up, metadata, *indices) for up in ups], fused_gate(activation)
     if gate is not None:
         hidden = apply_gate(parts[0], gate) if len(parts) == 1 else gate_apart(parts[0], parts[1], gate)
     elif callable(activation):
         pre = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         hidden = activation(fill_unused(pre, _is_kept(pre, metadata)))
         hidden = _check_rows("the result of activation", hidden, x, pre.shape[0], down.shape[1])
-    return project(_in_dtype_of(x, hidden), down, metadata)
+    return _project(_in_dtype_of(x, hidden), down, metadata)
 
 
 def run_experts(
@@ -107,6 +133,8 @@ def run_experts(
     activation: Activation,
     expert_map: Tensor | None = None,
     after: Callable[[Tensor], Tensor] | None = None,
+    lora_up: LoRA | tuple[LoRA | None, LoRA | None] | None = None,
+    lora_down: LoRA | None = None,
 ) -> Tensor:
     """`moe_experts`, with a function `after` on the experts' output rows, before they are weighted."""
     x, ups, down, gate = check_experts(x, "tokens", w_up, w_down, b_up, b_down, activation)
@@ -116,8 +144,13 @@ def run_experts(
     check_size("weights", weights, 0, x.shape[0], "the tokens of x")
     check_size("weights", weights, 1, expert_ids.shape[1], "the k of expert_ids")
     check_devices("x", x, expert_ids=expert_ids, weights=weights)
+    fused = fused_experts
+    if lora_up is not None:
+        ups, fused = _ups_with_lora(lora_up, ups, x), adapted_experts
+    if lora_down is not None:
+        down, fused = _with_lora("lora_down", lora_down, "w_down", down, x), adapted_experts
     if gate is not None and after is None and len(ups) == 1:
-        return fused_experts(x, expert_ids, weights, ups[0], down, expert_map, gate)
+        return fused(x, expert_ids, weights, ups[0], down, expert_map, gate)
 
     routing = route(expert_ids, down.shape[0], expert_map=expert_map)
     rows = unfused_experts(x, ups, down, activation, routing.metadata, routing.gather_indx, routing.row_indx)
@@ -138,10 +171,12 @@ def moe_experts(
     b_down: Tensor | None = None,
     activation: Activation = "swiglu",
     expert_map: Tensor | None = None,
+    lora_up: LoRA | tuple[LoRA | None, LoRA | None] | None = None,
+    lora_down: LoRA | None = None,
 ) -> Tensor:
     """Send each token through its experts, and sum their outputs by `weights`.
 
-    Differentiable in `x`, `weights`, both biases, and each matrix that is not quantised.
+    Differentiable in `x`, `weights`, both biases, LoRA's factors, and each matrix that is not quantised.
 
     Args:
         x: `[tokens, hidden]`, in bfloat16, float16 or float32.
@@ -156,6 +191,8 @@ def moe_experts(
             "relu2", which has no gate and so a `w_up` of width `inner`: these are fused. Any other callable maps
             `[tokens * k, width of w_up]` to `[tokens * k, inner]`, row by row.
         expert_map: As in `route`. The matrices and biases then hold the local experts.
+        lora_up: An adapter beside `w_up`, or a pair if that is one.
+        lora_down: An adapter beside `w_down`.
 
     Returns:
         `[tokens, hidden]`, in the dtype of `x`, or in autocast's.
@@ -164,4 +201,6 @@ def moe_experts(
     >>> moe_experts(x, torch.tensor([[0, 1]]), torch.tensor([[0.75, 0.25]]), w_up, w_down, activation=torch.relu)
     tensor([[12.5000]])
     """
-    return run_experts(x, expert_ids, weights, w_up, w_down, b_up, b_down, activation, expert_map)
+    return run_experts(
+        x, expert_ids, weights, w_up, w_down, b_up, b_down, activation, expert_map, None, lora_up, lora_down
+    )

@@ -22,7 +22,8 @@ def sorted_experts(
     x: Tensor, counts: Tensor, up: Projection, down: Projection, gate: Gate, save: bool
 ) -> tuple[Tensor, Tensor]:
     """Return the output, `[rows, hidden]`, and the pre-activation, as `experts` does."""
-    return experts(x, *_slots(x, counts), up, down, None, gate, save)
+    out, pre = experts(x, *_slots(x, counts), up, down, None, gate, save)
+    return out, pre
 
 
 def sorted_experts_backward(

@@ -1,6 +1,7 @@
 """The experts' matrices, as they travel from a public function to a back end."""
 
 from .formats import DENSE, FORMATS, Format, round_rows
+from .low_rank import LoRA, LowRank, check_lora
 from .projection import Projection, check_projection, flatten_packing, rebuild
 from .quantized import QuantizedWeights, quantize
 from .stored import QuantizableExperts
@@ -9,9 +10,12 @@ __all__ = [
     "DENSE",
     "FORMATS",
     "Format",
+    "LoRA",
+    "LowRank",
     "Projection",
     "QuantizableExperts",
     "QuantizedWeights",
+    "check_lora",
     "check_projection",
     "flatten_packing",
     "quantize",

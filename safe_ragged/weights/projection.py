@@ -9,6 +9,7 @@ from torch import Tensor
 from ..checks import check_devices, check_size, check_tensor
 from ..formats import PLAIN_TYPES
 from .formats import DENSE, Format, format_for
+from .low_rank import LowRank
 from .quantized import QuantizedWeights
 
 
@@ -24,6 +25,8 @@ class Projection(NamedTuple):
     """`[experts, blocks of out, blocks of in]`, for every format but the dense one."""
     zero_points: Tensor | None = None
     """`[experts, ceil(out / 8), groups]`."""
+    low_rank: LowRank | None = None
+    """Only the fused layer takes it."""
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -6,11 +6,16 @@ import triton.language as tl
 from torch import Tensor
 
 
-def precision(x: Tensor) -> str:
-    """How `multiply` treats `x`, following PyTorch's TF32 setting."""
-    if x.dtype != torch.float32:
+def precision(x: Tensor, other: Tensor | None = None) -> str:
+    """How `multiply` treats `x`, following PyTorch's TF32 setting.
+
+    Beside float16, the `other` operand may be float32 for the sake of its range. TF32 has as many digits as float16.
+    """
+    if x.dtype != torch.float32 and (other is None or other.dtype == x.dtype):
         return "half"
     is_nvidia = x.device.type == "cuda" and not torch.version.hip
+    if x.dtype != torch.float32:
+        return "tf32" if is_nvidia else "ieee"
     return "tf32" if is_nvidia and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
 
 

@@ -1,6 +1,6 @@
 """One tile of rows times one expert's weights: the main loop of the matmuls."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,6 +14,15 @@ from .operands import multiply, precision
 from .packed import packing_of
 from .tiles import Tiles
 from .weights import copy_tile, kernel_weights, load_bias, load_tile, weight_columns, weight_descriptor
+
+
+class Update(NamedTuple):
+    """LoRA's part of a product, `rows @ factor[expert]`. Both are dense allocations."""
+
+    rows: Tensor
+    """`[rows, rank]`."""
+    factor: Tensor
+    """`[experts, rank, out]`."""
 
 
 def product_arguments(
@@ -82,4 +91,24 @@ def tile_product(
     if w.bias is not None:
         outputs, is_output = weight_columns(n, n_out, BN, PAIRING)
         total += load_bias(w, expert, outputs, is_output)[None, :]
+    return total
+
+
+@triton.jit
+def add_update(
+    total, update, start, height, expert, n, n_out, RANK: tl.constexpr, PAIRING: tl.constexpr, PRECISION: tl.constexpr
+):
+    """To a `tile_product`. The steps are unrolled, because a second inner loop would keep the first from flattening."""
+    STEP: tl.constexpr = 16 if RANK <= 16 or PRECISION != "half" else 32
+    width = n_out if PAIRING == "none" else 2 * n_out
+    rows = tl.arange(0, total.shape[0])[:, None]
+    columns, is_column = weight_columns(n, n_out, total.shape[1], PAIRING)
+    Rows = update.rows + (start + rows).to(tl.int64) * RANK
+    Columns = update.factor + expert.to(tl.int64) * RANK * width + columns[None, :]
+    for first in tl.static_range(0, RANK, STEP):
+        ranks = first + tl.arange(0, STEP)
+        left = tl.load(Rows + ranks[None, :], mask=(rows < height) & (ranks[None, :] < RANK), other=0)
+        exists = is_column[None, :] & (ranks[:, None] < RANK)
+        right = tl.load(Columns + ranks[:, None].to(tl.int64) * width, mask=exists, other=0)
+        total = multiply(left, right.to(left.dtype), total, PRECISION)
     return total

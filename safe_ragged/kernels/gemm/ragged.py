@@ -13,8 +13,8 @@ from ..rows import slice_span
 from ..runtime import cdiv, empty, launch, ragged_descriptor, suits_tma
 from ..runtime.dependent import await_inputs
 from .gates import gated, output_width
-from .operands import halves, locate
-from .product import product_arguments, tile_product
+from .operands import halves, locate, precision
+from .product import Update, add_update, product_arguments, tile_product
 from .rounding import round_rows
 from .tiles import Tiles, choose_tiles, grid_size
 from .unpacking import suits_unpacking, unpacked_ranges
@@ -42,10 +42,11 @@ def _store_half(Out, Pre, half, start, height, n, n_out, GATE: tl.constexpr, TMA
 @triton.jit(do_not_specialize=["n_matrices", "max_blocks", "n_rows", "n_sources"])
 def matmul_kernel(
     Out, Pre, X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, alpha, limit,
-    Gather, Sizes, Offs, Schedule, n_matrices, max_blocks, n_rows, n_sources,
+    update, Gather, Sizes, Offs, Schedule, n_matrices, max_blocks, n_rows, n_sources,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GATE: tl.constexpr, PAIRING: tl.constexpr,
     EVEN_K: tl.constexpr, PRECISION: tl.constexpr, K_MAJOR: tl.constexpr, PACKING: tl.constexpr, GROUP: tl.constexpr,
-    PERSISTENT: tl.constexpr, FLATTEN: tl.constexpr, X_TMA: tl.constexpr, OUT_TMA: tl.constexpr, OVERLAP: tl.constexpr,
+    PERSISTENT: tl.constexpr, FLATTEN: tl.constexpr, X_TMA: tl.constexpr, OUT_TMA: tl.constexpr,
+    RANK: tl.constexpr, UPDATE_PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """`n_out` is the width of `Out`. With pairs, `w` and `Pre` have twice that, and a tile has `BN // 2` outputs."""
     await_inputs(OVERLAP)
@@ -86,6 +87,8 @@ def matmul_kernel(
             X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, start, height, sources, is_row, expert, n,
             BN, BK, PAIRING, EVEN_K, PRECISION, K_MAJOR, PACKING, X_TMA,
         )  # fmt: skip
+        if update is not None:
+            total = add_update(total, update, start, height, expert, n, n_out, RANK, PAIRING, UPDATE_PRECISION)
         left, right = halves(total)
         if PAIRING == "none":
             _store_half(Out, Pre, left, start, height, n, n_out, GATE, OUT_TMA)
@@ -110,6 +113,7 @@ def _launch(
     gather: Tensor | None,
     gate: Gate | None,
     tiles: Tiles,
+    update: Update | None,
     transposed: bool = False,
 ) -> None:
     (n_rows, n_out), n_matrices, half = out.shape, projection.shape[0], tiles.n // 2
@@ -126,9 +130,10 @@ def _launch(
     launch(
         matmul_kernel, (grid_size(max_blocks * cdiv(n_out, output_width(tiles.n, gate)), tiles, x), 1),
         *outputs, ragged_descriptor(x, tiles.m, tiles.k) if x_tma else x, *arguments,
-        gather, slices.sizes, slices.offs, slices.schedule.select(0, BLOCK_SIZES.index(tiles.m)),
+        update, gather, slices.sizes, slices.offs, slices.schedule.select(0, BLOCK_SIZES.index(tiles.m)),
         n_matrices, max_blocks, n_rows, x.shape[0], BM=tiles.m, GROUP=tiles.group, PERSISTENT=tiles.occupancy > 0,
-        FLATTEN=tiles.flatten, X_TMA=x_tma, OUT_TMA=out_tma, **constants,
+        FLATTEN=tiles.flatten, X_TMA=x_tma, OUT_TMA=out_tma, RANK=update.rows.shape[1] if update else 0,
+        UPDATE_PRECISION=precision(x, update.rows if update else None), **constants,
     )  # fmt: skip
 
 
@@ -141,17 +146,19 @@ def _run(
     gather: Tensor | None,
     gate: Gate | None,
     tiles: Tiles | None,
+    update: Update | None,
     transposed: bool = False,
 ) -> None:
     """The last launch is always a matmul's, which `side_by_side` relies on."""
     kernel = "gated" if gate and gate.n_parts == 2 else "matmul" if gather is None else "gathered"
     n_rows = out.shape[0]
     if tiles is None and suits_unpacking(projection, n_rows):
-        for dense, its_slices, its_tiles in unpacked_ranges(kernel, x, projection, slices, n_rows, transposed):
-            _launch(out, pre, x, dense, its_slices, gather, gate, its_tiles)
+        for lowest, dense, its_slices, its_tiles in unpacked_ranges(kernel, x, projection, slices, n_rows, transposed):
+            its_update = update and update._replace(factor=update.factor.select(0, lowest))  # only its address counts
+            _launch(out, pre, x, dense, its_slices, gather, gate, its_tiles, its_update)
     else:
         tiles = tiles or choose_tiles("transposed" if transposed else kernel, projection, n_rows, x.dtype)
-        _launch(out, pre, x, projection, slices, gather, gate, tiles, transposed)
+        _launch(out, pre, x, projection, slices, gather, gate, tiles, update, transposed)
 
 
 def matmul(
@@ -163,13 +170,14 @@ def matmul(
     zero_rest: bool = False,
     dtype: torch.dtype | None = None,
     tiles: Tiles | None = None,
+    update: Update | None = None,
 ) -> Tensor:
     """Return `[rows, out]`: each slice of `x[gather]` through its expert. Other rows are zeros if `zero_rest` asks."""
     n_rows = (x if gather is None else gather).shape[0]
     out = empty(x, (n_rows, projection.shape[2]), dtype)
     if zero_rest:
         rows.zero_rest(out, slices)
-    _run(out, None, round_rows(x, projection.format), projection, slices, gather, None, tiles)
+    _run(out, None, round_rows(x, projection.format), projection, slices, gather, None, tiles, update)
     return out
 
 
@@ -181,15 +189,17 @@ def input_gradient(
     *,
     zero_rest: bool = False,
     dtype: torch.dtype | None = None,
+    update: Update | None = None,
 ) -> Tensor:
     """Return `[rows, in]`: each slice of `grad[gather]` times its expert's transposed matrix."""
     if projection.scales is None:
-        return matmul(grad, Projection(projection.values.mT), slices, gather, zero_rest=zero_rest, dtype=dtype)
+        transposed = Projection(projection.values.mT)
+        return matmul(grad, transposed, slices, gather, zero_rest=zero_rest, dtype=dtype, update=update)
     n_rows = (grad if gather is None else gather).shape[0]
     out = empty(grad, (n_rows, projection.shape[1]), dtype)
     if zero_rest:
         rows.zero_rest(out, slices)
-    _run(out, None, grad, projection._replace(bias=None), slices, gather, None, None, transposed=True)
+    _run(out, None, grad, projection._replace(bias=None), slices, gather, None, None, update, transposed=True)
     return out
 
 
@@ -202,6 +212,7 @@ def gated_matmul(
     *,
     save: bool,
     tiles: Tiles | None = None,
+    update: Update | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Return the activation of `matmul`, `[rows, inner]`, and with `save` its input, `[rows, width]`."""
     n_rows, width = gather.shape[0], projection.shape[2]
@@ -209,5 +220,5 @@ def gated_matmul(
     if save:
         pre = empty(x, (n_rows, width))
         rows.zero_rest(pre, slices)  # it leaves the operator
-    _run(out, pre, round_rows(x, projection.format), projection, slices, gather, gate, tiles)
+    _run(out, pre, round_rows(x, projection.format), projection, slices, gather, gate, tiles, update)
     return out, pre

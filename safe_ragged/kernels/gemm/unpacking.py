@@ -75,8 +75,8 @@ def experts_at_a_time(projection: Projection, element_size: int) -> int:
 
 def unpacked_ranges(
     kernel: str, x: Tensor, projection: Projection, slices: Slices, n_rows: int, transposed: bool
-) -> Iterator[tuple[Projection, Slices, Tiles]]:
-    """Yield dense matrices in the dtype of `x`, their slices, and tiles for `kernel`. Each overwrites the last."""
+) -> Iterator[tuple[int, Projection, Slices, Tiles]]:
+    """Yield each range's first expert, its dense matrices and slices, and tiles. Each overwrites the last."""
     (n_experts, n_in, n_out), count = projection.shape, experts_at_a_time(projection, x.element_size())
     matrices = empty(x, (count, n_out, n_in))
     dense = Projection(matrices if transposed else matrices.mT)
@@ -97,4 +97,4 @@ def unpacked_ranges(
             slices.schedule.select(0, level), n_in, n_out, lowest, min(lowest + count, n_experts), max_blocks,
             OUTS=outs, INS=ins, PACKING=packing_of(projection, ins, False), num_warps=4,
         )  # fmt: skip
-        yield dense, own, tiles
+        yield lowest, dense, own, tiles

@@ -17,7 +17,7 @@ from .tiles import Tiles, choose_tiles, grid_size
 
 @triton.jit
 def _load_rows(
-    X, start, size, first, column, row_stride, column_stride, n_columns,
+    X, Gather, start, size, first, column, row_stride, column_stride, n_columns,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
     """`ROWS` rows of a slice from its row `first` on, and zeros past its end."""
@@ -25,7 +25,8 @@ def _load_rows(
         tile = load_ragged(X, start, size, [first, column])
     else:
         rows, columns = first + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
-        at = (start + rows).to(tl.int64) * row_stride + columns.to(tl.int64) * column_stride
+        sources = start + rows if Gather is None else tl.load(Gather + start + rows, mask=rows < size, other=0)
+        at = sources.to(tl.int64) * row_stride + columns.to(tl.int64) * column_stride
         tile = tl.load(X + at, mask=(rows < size) & (columns < n_columns), other=0)
     return tile
 
@@ -42,7 +43,7 @@ def _store(Out, tile, expert, m, n, expert_stride, m_stride, n_stride, n_in, n_o
 
 @triton.jit(do_not_specialize=["n_matrices", "n_rows"])
 def weight_grad_kernel(
-    Out, A, B, Sizes, Offs, out_expert_stride, out_m_stride, out_n_stride,
+    Out, A, Gather, B, Sizes, Offs, out_expert_stride, out_m_stride, out_n_stride,
     a_row_stride, a_column_stride, b_row_stride, b_column_stride, n_matrices, n_rows, n_in, n_out,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GROUP: tl.constexpr, FLATTEN: tl.constexpr,
     PRECISION: tl.constexpr, IN_TMA: tl.constexpr, OUT_TMA: tl.constexpr, OVERLAP: tl.constexpr,
@@ -59,32 +60,40 @@ def weight_grad_kernel(
         tl.assume(steps > 0)
         total = tl.zeros([BM, BN], tl.float32)
         for step in range(steps):
-            a = _load_rows(A, start, size, step * BK, m, a_row_stride, a_column_stride, n_in, BK, BM, IN_TMA)
-            b = _load_rows(B, start, size, step * BK, n, b_row_stride, b_column_stride, n_out, BK, BN, IN_TMA)
-            total = multiply(a.T, b, total, PRECISION)
+            a = _load_rows(A, Gather, start, size, step * BK, m, a_row_stride, a_column_stride, n_in, BK, BM, IN_TMA)
+            b = _load_rows(B, None, start, size, step * BK, n, b_row_stride, b_column_stride, n_out, BK, BN, IN_TMA)
+            total = multiply(a.T.to(b.dtype), b, total, PRECISION)
         left, right = halves(total)
         _store(Out, left, expert, m, n, out_expert_stride, out_m_stride, out_n_stride, n_in, n_out, OUT_TMA)
         _store(Out, right, expert, m, n + BN // 2, out_expert_stride, out_m_stride, out_n_stride, n_in, n_out, OUT_TMA)
 
 
-def weight_grad(x: Tensor, grad: Tensor, slices: Slices, like: Tensor, *, tiles: Tiles | None = None) -> Tensor:
-    """Return `x[slice].T @ grad[slice]` for each slice, laid out as `torch.empty_like(like)`."""
+def empty_like(like: Tensor) -> Tensor:
+    """Laid out as `torch.empty_like(like)`."""
     strides = torch.empty_like(torch.empty_strided(like.shape, like.stride(), device="meta")).stride()
-    result = out = empty(x, like.shape, strides=strides)
-    a, b = x, grad
-    if out.stride(2) != 1:  # the transposed product, so that stores are dense
-        a, b, out = b, a, out.mT
-    (n_matrices, n_in, n_out), n_rows = out.shape, grad.shape[0]
-    tiles = tiles or choose_tiles("weight_grad", Projection(out), n_rows)
-    in_tma = tiles.tma > 0 and suits_tma(a) and suits_tma(b)
+    return empty(like, like.shape, strides=strides)
+
+
+def launch_weight_grad(out: Tensor, a: Tensor, gather: Tensor | None, b: Tensor, slices: Slices, tiles: Tiles) -> None:
+    """Write `a[gather][slice].T @ b[slice]` for each slice. `gather` is from the sort that made the slices."""
+    (n_matrices, n_in, n_out), n_rows = out.shape, b.shape[0]
+    in_tma = tiles.tma > 0 and gather is None and suits_tma(a) and suits_tma(b)
     out_tma = tiles.tma > 1 and suits_tma(out)
     launch(
         weight_grad_kernel, (grid_size(n_matrices * cdiv(n_in, tiles.m) * cdiv(n_out, tiles.n), tiles, out), 1),
         whole_descriptor(out, [1, tiles.m, tiles.n // 2]) if out_tma else out,
-        ragged_descriptor(a, tiles.k, tiles.m) if in_tma else a,
+        ragged_descriptor(a, tiles.k, tiles.m) if in_tma else a, gather,
         ragged_descriptor(b, tiles.k, tiles.n) if in_tma else b,
         slices.sizes, slices.offs, *out.stride(), *a.stride(), *b.stride(), n_matrices, n_rows, n_in, n_out,
-        BM=tiles.m, BN=tiles.n, BK=tiles.k, GROUP=tiles.group, FLATTEN=tiles.flatten, PRECISION=precision(x),
+        BM=tiles.m, BN=tiles.n, BK=tiles.k, GROUP=tiles.group, FLATTEN=tiles.flatten, PRECISION=precision(a, b),
         IN_TMA=in_tma, OUT_TMA=out_tma, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
+
+
+def weight_grad(x: Tensor, grad: Tensor, slices: Slices, like: Tensor, *, tiles: Tiles | None = None) -> Tensor:
+    """Return `x[slice].T @ grad[slice]` for each slice, laid out as `torch.empty_like(like)`."""
+    result = out = empty_like(like)
+    if out.stride(2) != 1:  # the transposed product, so that stores are dense
+        x, grad, out = grad, x, out.mT
+    launch_weight_grad(out, x, None, grad, slices, tiles or choose_tiles("weight_grad", Projection(out), x.shape[0]))
     return result

@@ -21,7 +21,7 @@ IS_KNOWN_RELEASE = ".".join(triton.__version__.split(".")[:2]) in KNOWN_RELEASES
 
 def _reads(projection: Projection, dtype: torch.dtype) -> bool:
     """Whether the kernels read this projection: dense stacks with widths that fill the hardware's units."""
-    values, _, format, scales, _ = projection
+    values, format, scales = projection.values, projection.format, projection.scales
     n_experts, n_in, n_out = projection.shape
     if scales is None or not suits_tma(values) or n_experts * n_out >= 2**31 - 2**10 or scales.stride(2) != 1:
         return False
