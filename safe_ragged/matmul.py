@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .backend import backend_for
-from .checks import FLOATS, INTEGERS, check_count, check_devices, check_size, check_tensor
+from .checks import INTEGERS, check_count, check_devices, check_size, check_tensor, floats_for
 from .dispatch import autocast, can_skip_operator, require
 from .metadata import RaggedTensorMetadata, check_metadata
 from .operators import define, fake_gradients, place_gradients
@@ -99,12 +99,6 @@ define("ragged_matmul", _ragged_matmul, _ragged_matmul_fake, _gradients, _save)
 define("ragged_matmul_backward", _ragged_matmul_backward, _ragged_matmul_backward_fake)
 
 
-def check_activations(name: str, x: Tensor, dims: tuple[str, str]) -> None:
-    """Require the left operand of a matmul. The CPU also takes float64, for gradient checks."""
-    on_cpu = isinstance(x, Tensor) and x.device.type == "cpu"
-    check_tensor(name, x, dims, (*FLOATS, torch.float64) if on_cpu else FLOATS)
-
-
 def project(
     x: Tensor,
     projection: Projection,
@@ -147,7 +141,7 @@ def ragged_matmul(
     [[2.0], [3.0], [3.0], [0.0]]
     """
     x, w, bias = autocast(x, w, bias)
-    check_activations("x", x, ("rows", "in"))
+    check_tensor("x", x, ("rows", "in"), floats_for(x))
     projection = check_projection("w", w, "bias", bias, x)
     check_size("w", w, 1, x.shape[1], "the width of x")
     check_metadata("metadata", metadata)

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from .activations import Activation, fused_gate
 from .adapted import adapted_experts
-from .checks import FLOATS, check_count, check_devices, check_size, check_tensor
+from .checks import FLOATS, check_count, check_devices, check_size, check_tensor, floats_for
 from .combine import combine, fill_unused
 from .dispatch import autocast
 from .formats import MAX_SLICES, Gate
 from .fused import fused_experts
-from .matmul import check_activations, project
+from .matmul import project
 from .metadata import RaggedTensorMetadata
 from .reference.gates import apply_gate, gate_apart
 from .routing import check_route_arguments, route
@@ -55,7 +55,7 @@ def check_experts(
 ) -> tuple[Tensor, tuple[Projection, ...], Projection, Gate | None]:
     """Cast and check the operands. Return `x`, one projection up or two, the one down, and the fused activation."""
     x, w_up, w_down, b_up, b_down = autocast(x, w_up, w_down, b_up, b_down)
-    check_activations("x", x, (rows_name, "hidden"))
+    check_tensor("x", x, (rows_name, "hidden"), floats_for(x))
     down, gate = check_projection("w_down", w_down, "b_down", b_down, x), fused_gate(activation)
     check_size("w_down", w_down, 2, x.shape[1], "the width of x")
     ups: tuple[Projection, ...]

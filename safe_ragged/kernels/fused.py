@@ -57,11 +57,11 @@ def experts(
     return out, empty(x, (0, up.shape[2])) if pre is None else pre, *kept
 
 
-def _both(product: Any, mover: Any, needs: tuple[bool, bool]) -> tuple[Any, Any]:
+def _both(product: Any, move_rows: Any, needs: tuple[bool, bool]) -> tuple[Any, Any]:
     """The results of a matmul and of an independent move of rows, each only if `needs` asks."""
     if all(needs):
-        return side_by_side(product, mover)
-    return product() if needs[0] else None, mover() if needs[1] else None
+        return side_by_side(product, move_rows)
+    return product() if needs[0] else None, move_rows() if needs[1] else None
 
 
 def _back_through_up(

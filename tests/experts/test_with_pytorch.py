@@ -206,7 +206,7 @@ def test_a_dtensor_is_refused_with_advice():
         fully_shard(layer, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
         arguments = x, torch.zeros(3, 2).int(), x[:, :2], layer.w_up, layer.w_down
         for call in (lambda: layer.forward(x), lambda: moe_experts(*arguments)):
-            with pytest.raises(TypeError, match=r"w_up: .* got a DTensor. Pass its to_local\(\)"):
+            with pytest.raises(TypeError, match=r"w_down: .* got a DTensor. Pass its to_local\(\)"):
                 call()
     finally:
         torch.distributed.destroy_process_group()

@@ -98,14 +98,14 @@ def tile_product(
 def add_update(
     total, update, start, height, expert, n, n_out, RANK: tl.constexpr, PAIRING: tl.constexpr, PRECISION: tl.constexpr
 ):
-    """To a `tile_product`. The steps are unrolled, because a second inner loop would keep the first from flattening."""
+    """To a `tile_product`, as its last steps."""
     STEP: tl.constexpr = 16 if RANK <= 16 or PRECISION != "half" else 32
     width = n_out if PAIRING == "none" else 2 * n_out
     rows = tl.arange(0, total.shape[0])[:, None]
     columns, is_column = weight_columns(n, n_out, total.shape[1], PAIRING)
     Rows = update.rows + (start + rows).to(tl.int64) * RANK
     Columns = update.factor + expert.to(tl.int64) * RANK * width + columns[None, :]
-    for first in tl.static_range(0, RANK, STEP):
+    for first in tl.range(0, RANK, STEP, num_stages=2):
         ranks = first + tl.arange(0, STEP)
         left = tl.load(Rows + ranks[None, :], mask=(rows < height) & (ranks[None, :] < RANK), other=0)
         exists = is_column[None, :] & (ranks[:, None] < RANK)

@@ -122,6 +122,8 @@ def _launch(
     if n_rows > 2**16 * tiles.m:  # an entry of the schedule has 16 bits for its block
         message = f"metadata: expected at most {2**16 * tiles.m} rows in a slice, got more"
         torch.ops.aten._assert_async.msg(slices.sizes.max() <= 2**16 * tiles.m, message)
+    if update is not None:  # with a second product in a flattened loop, ptxas would wait for each instruction
+        tiles = tiles._replace(flatten=False)
     max_blocks = n_blocks(n_matrices, n_rows, tiles.m)
     x_tma = tiles.tma > 0 and gather is None and suits_tma(x)
     out_tma = tiles.tma > 1 and out.dtype == x.dtype and suits_tma(out) and n_out >= half

@@ -20,6 +20,8 @@ class Weights(NamedTuple):
     bias: Stack | None
     scales: Stack | None = None
     zero_points: Stack | None = None
+    end: None = None
+    """Triton 3.6 loses a stride of 1 in a stack that comes after the last None."""
 
 
 def _packed_stack(stored: Any) -> Stack | None:

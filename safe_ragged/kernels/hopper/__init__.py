@@ -33,7 +33,8 @@ def _reads(projection: Projection, dtype: torch.dtype) -> bool:
         even = scales.stride(0) % 2 == scales.stride(1) % 2 == 0 and is_aligned(scales)
         return dtype == torch.bfloat16 and not format.input_block and n_in % 64 == 0 and even
     group = format.block[1]
-    return scales.dtype == dtype and n_in % 32 == 0 and (group in (32, 64, 128, n_in) or group % 256 == 0)
+    # A step that passes the last input must end a group there, or that group's scale would reach the padding.
+    return scales.dtype == dtype and n_in % 32 == 0 and ((group in (32, 64, 128) and group < n_in) or group % 256 == 0)
 
 
 def suits(x: Tensor, expert_ids: Tensor, up: Projection, down: Projection, gate: Gate) -> bool:
