@@ -21,6 +21,7 @@ PARTS = (
     "training",
     "quantized",
     "quantized_training",
+    "host",
     "models",
     "compat",
 )

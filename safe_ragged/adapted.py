@@ -95,7 +95,7 @@ def _adapted_experts_backward(
     limit: float,
     needs: list[bool],
 ) -> list[Tensor]:
-    def layer(up_rows: Tensor | None, down_rows: Tensor | None) -> tuple[Any, ...]:
+    def layer(up_rows: Any, down_rows: Any) -> tuple[Tensor, Tensor, Tensor, Projection, Projection, Tensor | None]:
         up = (w_up, b_up, up_scales, up_zero_points, up_scheme), lora_up_a, lora_up_b, lora_up_scale
         down = (w_down, b_down, down_scales, down_zero_points, down_scheme), lora_down_a, lora_down_b, lora_down_scale
         return x, expert_ids, weights, _projection(*up, up_rows), _projection(*down, down_rows), expert_map

@@ -95,6 +95,14 @@ def target(request):
 
 
 @pytest.fixture
+def played(kernels, monkeypatch):
+    """The plan of each replay, from a start without plans."""
+    from tests.support.replays import watching_replays
+
+    yield from watching_replays(kernels, monkeypatch)
+
+
+@pytest.fixture
 def upstream():
     """The `triton_kernels` package."""
     return load_upstream() or pytest.skip("needs upstream")

@@ -13,12 +13,10 @@ from safe_ragged.kernels import hopper
 from safe_ragged.kernels.gemm import rounding, unpacking
 from safe_ragged.kernels.runtime import replay
 from safe_ragged.weights.formats import format_for
-from tests.kernels import test_replay
 from tests.support.accuracy import assert_as_accurate_as_pytorch, outputs_and_gradients
 from tests.support.layers import ACTIVATIONS, layer_inputs, loop, ours
 from tests.support.packed import SCHEMES, around, dequantized, packed, random_bytes
-
-played = test_replay.played
+from tests.support.replays import assert_same_bits
 
 
 @pytest.fixture(autouse=True)
@@ -123,8 +121,8 @@ def test_a_layer_is_replayed_for_other_tensors_and_token_counts(kernels, played)
         x, routing_weights, w_up, w_down, *_ = layer_inputs(kernels.device, torch.bfloat16, n_tokens, 2, 2, 32, 32)
         ids = torch.randint(-1, 2, (n_tokens, 2), device=kernels.device)
         layer = around(ours(ids), packed(w_up, "fp8_rounded"), packed(w_down, "int4_zero_points"))
-        test_replay.assert_same_bits(outputs_and_gradients, layer, [x, routing_weights], x)
-        test_replay.assert_same_bits(layer, x, routing_weights)
+        assert_same_bits(outputs_and_gradients, layer, [x, routing_weights], x)
+        assert_same_bits(layer, x, routing_weights)
     assert len(played) == 3
 
 
@@ -135,5 +133,5 @@ def test_unpacking_is_replayed_for_other_tensors_and_rows(kernels, played):
         )
         metadata = make_ragged_tensor_metadata(kernels.tensor([5, n_rows - 7]), n_rows)
         run = partial(ragged_matmul, w=packed(w, "fp8"), metadata=metadata, bias=bias)
-        test_replay.assert_same_bits(outputs_and_gradients, run, [x], x)
+        assert_same_bits(outputs_and_gradients, run, [x], x)
     assert len(played) == 3  # with the metadata's

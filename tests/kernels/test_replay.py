@@ -18,47 +18,20 @@ import safe_ragged  # noqa: E402
 from safe_ragged import torch_private  # noqa: E402
 from safe_ragged.kernels import fused, rows  # noqa: E402
 from safe_ragged.kernels.gemm.ragged import matmul  # noqa: E402
-from safe_ragged.kernels.runtime import device, empty, launch, replay, replayed  # noqa: E402
+from safe_ragged.kernels.runtime import empty, launch, replayed  # noqa: E402
 from safe_ragged.kernels.runtime.dependent import side_by_side  # noqa: E402
 from safe_ragged.weights import Projection  # noqa: E402
 from tests.conftest import poisoned_memory  # noqa: E402
 from tests.support import oracle  # noqa: E402
 from tests.support.accuracy import outputs_and_gradients  # noqa: E402
-from tests.support.direct import direct_launches  # noqa: E402
 from tests.support.layers import layer_inputs, ours  # noqa: E402
-
-
-@pytest.fixture
-def played(kernels, monkeypatch):
-    """Start without plans, and list the plan of each replay."""
-    played, write_plan = [], replay.write_plan
-
-    def watched(*arguments):
-        plan = write_plan(*arguments)
-        return lambda *sizes: (run := plan(*sizes)) and (lambda *where: played.append(plan) or run(*where))
-
-    for name, value in (("_plans", {}), ("_runs", {}), ("write_plan", watched)):
-        monkeypatch.setattr(replay, name, value)
-    monkeypatch.setattr(torch_private, "shortcuts", True)
-    if kernels.log:  # Hopper's tiles, which have descriptors
-        monkeypatch.setattr(device, "_describe", lambda where: device.Hardware("sm90", 4, False))
-    with direct_launches() if kernels.log else contextlib.nullcontext():
-        yield played
-
-
-def never_replayed(function, *arguments):
-    with mock.patch.object(torch_private, "shortcuts", False):
-        return function(*arguments)
+from tests.support.replays import assert_same_bits, never_replayed  # noqa: E402
 
 
 def fresh_call(device, n_tokens, dtype=torch.bfloat16, n_inputs=4, **sizes):
     ids = torch.randint(-1, 3, (n_tokens, 2), device=device)
     inputs = layer_inputs(device, dtype, n_tokens, 2, 2, transposed=True, **sizes)[:n_inputs]
     return ours(ids), inputs, torch.randn_like(inputs[0])
-
-
-def assert_same_bits(function, *arguments):
-    torch.testing.assert_close(function(*arguments), never_replayed(function, *arguments), rtol=0, atol=0)
 
 
 @pytest.mark.sanitize
