@@ -1,5 +1,6 @@
 """The portable kernels for packed weights, at the sizes where they differ. tests/weights has the public behaviour."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -113,3 +114,24 @@ def test_every_value_is_rounded_as_on_the_pytorch_path(kernels, scheme, dtype):
     got = rounding.round_rows(x.to(kernels.device), format_for(scheme))
     expected = weights.round_rows(x, format_for(scheme)).to(dtype)
     torch.testing.assert_close(got.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_layer_is_replayed_for_other_tensors_and_token_counts(kernels, played):
+    for n_tokens in (5, 7):
+        x, routing_weights, w_up, w_down, *_ = layer_inputs(kernels.device, torch.bfloat16, n_tokens, 2, 2, 32, 32)
+        ids = torch.randint(-1, 2, (n_tokens, 2), device=kernels.device)
+        layer = around(ours(ids), packed(w_up, "fp8_rounded"), packed(w_down, "int4_zero_points"))
+        assert_same_bits(outputs_and_gradients, layer, [x, routing_weights], x)
+        assert_same_bits(layer, x, routing_weights)
+    assert len(played) == 3
+
+
+def test_unpacking_is_replayed_for_other_tensors_and_rows(kernels, played):
+    for n_rows in (260, 270):
+        x, w, bias = (
+            torch.randn(shape, device=kernels.device).half() for shape in ((n_rows, 32), (2, 32, 32), (2, 32))
+        )
+        metadata = make_ragged_tensor_metadata(kernels.tensor([5, n_rows - 7]), n_rows)
+        run = partial(ragged_matmul, w=packed(w, "fp8"), metadata=metadata, bias=bias)
+        assert_same_bits(outputs_and_gradients, run, [x], x)
+    assert len(played) == 3  # with the metadata's

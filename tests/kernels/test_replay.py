@@ -5,7 +5,6 @@ import gc
 import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -26,7 +25,6 @@ from tests.conftest import poisoned_memory  # noqa: E402
 from tests.support import oracle  # noqa: E402
 from tests.support.accuracy import outputs_and_gradients  # noqa: E402
 from tests.support.layers import layer_inputs, ours  # noqa: E402
-from tests.support.packed import around, packed  # noqa: E402
 from tests.support.replays import assert_same_bits, never_replayed  # noqa: E402
 
 
@@ -80,27 +78,6 @@ def test_a_ragged_matmul_is_replayed_for_other_rows(kernels, played):
         x = torch.randn(n_rows, 32, device=kernels.device).half()
         assert_same_bits(outputs_and_gradients, lambda *a: safe_ragged.ragged_matmul(*a, metadata), (x, w), x)  # noqa: B023
     assert len(played) == 3
-
-
-def test_a_packed_layer_is_replayed_for_other_tensors_and_token_counts(kernels, played):
-    for n_tokens in (5, 7):
-        x, routing_weights, w_up, w_down, *_ = layer_inputs(kernels.device, torch.bfloat16, n_tokens, 2, 2, 32, 32)
-        ids = torch.randint(-1, 2, (n_tokens, 2), device=kernels.device)
-        layer = around(ours(ids), packed(w_up, "fp8_rounded"), packed(w_down, "int4_zero_points"))
-        assert_same_bits(outputs_and_gradients, layer, [x, routing_weights], x)
-        assert_same_bits(layer, x, routing_weights)
-    assert len(played) == 3
-
-
-def test_unpacking_is_replayed_for_other_tensors_and_rows(kernels, played):
-    for n_rows in (260, 270):
-        x, w, bias = (
-            torch.randn(shape, device=kernels.device).half() for shape in ((n_rows, 32), (2, 32, 32), (2, 32))
-        )
-        metadata = safe_ragged.make_ragged_tensor_metadata(kernels.tensor([5, n_rows - 7]), n_rows)
-        run = partial(safe_ragged.ragged_matmul, w=packed(w, "fp8"), metadata=metadata, bias=bias)
-        assert_same_bits(outputs_and_gradients, run, [x], x)
-    assert len(played) == 3  # with the metadata's
 
 
 def test_another_layout_has_its_own_plan(kernels, played):
