@@ -17,7 +17,7 @@ from ..activations import Activation, ClampedSwiGLU
 from ..checks import FLOATS
 from ..moe import run_experts
 from ..routing import route
-from ..weights import QuantizedWeights
+from ..weights import LoRA, QuantizedWeights
 
 NAME = "safe_ragged"
 
@@ -108,7 +108,7 @@ def up_name(experts: Any) -> str:
     return "gate_up_proj" if experts.has_gate else "up_proj"
 
 
-def _packed(experts: Any, name: str) -> QuantizedWeights:
+def packed_weights(experts: Any, name: str) -> QuantizedWeights:
     """The parameters that one of our quantizers has put in the place of a matrix."""
     if (blocks := getattr(experts, f"{name}_blocks", None)) is not None:
         return QuantizedWeights.from_mxfp4(blocks, getattr(experts, f"{name}_scales"))
@@ -120,7 +120,8 @@ def _projection(experts: Any, name: str, x: Tensor) -> tuple[Tensor | QuantizedW
     """Return a view of the weights as `[experts, in, out]`, and their bias."""
     w = getattr(experts, name, None)
     if w is None:
-        return _packed(experts, name), getattr(experts, name + "_bias").to(x.dtype) if experts.has_bias else None
+        bias = getattr(experts, name + "_bias").to(x.dtype) if experts.has_bias else None
+        return packed_weights(experts, name), bias
     # A wrapper subclass reports a float dtype whatever it stores.
     if not isinstance(w, Tensor) or hasattr(type(w), "__tensor_flatten__"):
         raise _cannot_serve(experts, name, f"a {type(w).__name__}")
@@ -130,7 +131,14 @@ def _projection(experts: Any, name: str, x: Tensor) -> tuple[Tensor | QuantizedW
     return w if experts.is_transposed else w.mT, bias
 
 
-def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def forward(
+    experts: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    lora_up: LoRA | None = None,
+    lora_down: LoRA | None = None,
+) -> Tensor:
     """`[tokens, hidden]` to the same shape and dtype. Expert parallelism's ids past the end drop their slots."""
     x = hidden_states
     w_up, b_up = _projection(experts, up_name(experts), x)
@@ -140,5 +148,5 @@ def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     if x.dtype != dtype and (x.is_meta or not torch.is_autocast_enabled(x.device.type)):
         x = x.to(dtype)
     norm = norm_after(experts, top_k_index, w_up.shape[0])
-    out = run_experts(x, top_k_index, top_k_weights, w_up, w_down, b_up, b_down, _activation(experts), after=norm)
-    return out.to(hidden_states.dtype)
+    arguments = x, top_k_index, top_k_weights, w_up, w_down, b_up, b_down, _activation(experts)
+    return run_experts(*arguments, after=norm, lora_up=lora_up, lora_down=lora_down).to(hidden_states.dtype)

@@ -14,7 +14,7 @@ from ..combine import combine, fill_unused
 from ..matmul import ragged_matmul
 from ..moe import run_experts
 from ..routing import route
-from ..weights import QuantizedWeights
+from ..weights import LoRA, QuantizedWeights
 from ..weights.formats import E4M3_MAX
 from .experts import fused_name, norm_after, up_name, without_gate
 from .linear import add_bias, grouped_linear
@@ -57,6 +57,10 @@ def _weights(module: Any, values: Tensor, scales: Tensor) -> QuantizedWeights:
     return QuantizedWeights.from_fp8(values, scales, block=block, quantize_input=rounding)
 
 
+def fp8_weights(experts: Any, name: str) -> QuantizedWeights:
+    return _weights(experts, getattr(experts, name), getattr(experts, f"{name}_scale_inv"))
+
+
 def _round_static(rows: Tensor, scales: Tensor) -> Tensor:
     """`rows / scales` as e4m3, which every dtype holds exactly. The gradient goes straight through the rounding."""
     scaled = rows.float() / scales
@@ -71,20 +75,24 @@ def _scaled_product(rows: Tensor, scales: Tensor, multiply: Any) -> Tensor:
     return (multiply(codes) * scales).to(rows.dtype)
 
 
-def _static_forward(experts: Any, x: Tensor, expert_ids: Tensor, weights: Tensor, *matrices: Any) -> Tensor:
-    """Each expert rounds its rows by a scale of its own, so the rows are gathered first."""
-    n_experts = matrices[0].shape[0]
+def _static_forward(experts: Any, x: Tensor, expert_ids: Tensor, weights: Tensor, up: Any, down: Any) -> Tensor:
+    """Each expert rounds its rows by a scale of its own, so the rows are gathered first. `up` and `down`: (w, LoRA)."""
+    n_experts = up[0].shape[0]
     routing = route(expert_ids, n_experts)
     is_kept = (routing.scatter_indx >= 0)[:, None]
     row_ids = expert_ids.reshape(-1)[routing.scatter_indx.clamp(min=0)].long().clamp(0, n_experts - 1)
 
-    def project(rows: Tensor, name: str, w: QuantizedWeights) -> Tensor:
+    def project(rows: Tensor, name: str, w: QuantizedWeights, lora: LoRA | None) -> Tensor:
         scales = getattr(experts, f"{name}_activation_scale").reshape(n_experts, 1)[row_ids]
-        return _scaled_product(rows, scales, lambda codes: ragged_matmul(codes, w, routing.metadata))
+        out = _scaled_product(rows, scales, lambda codes: ragged_matmul(codes, w, routing.metadata))
+        if lora is None:
+            return out
+        narrow = ragged_matmul(rows, lora.a.to(rows.dtype), routing.metadata)
+        return out + lora.scale * ragged_matmul(narrow, lora.b.to(rows.dtype), routing.metadata)
 
-    pre = project(x[routing.gather_indx.clamp(min=0)], "gate_up_proj", matrices[0])
+    pre = project(x[routing.gather_indx.clamp(min=0)], "gate_up_proj", *up)
     hidden = (experts._apply_gate if experts.has_gate else experts.act_fn)(fill_unused(pre, is_kept))
-    rows, norm = project(hidden, "down_proj", matrices[1]), norm_after(experts, expert_ids, n_experts)
+    rows, norm = project(hidden, "down_proj", *down), norm_after(experts, expert_ids, n_experts)
     return combine(rows if norm is None else norm(fill_unused(rows, is_kept)).to(x.dtype), weights, routing)
 
 
@@ -99,16 +107,23 @@ def check_gate_blocks(experts: Any) -> None:
             )
 
 
-def fp8_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def fp8_forward(
+    experts: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    lora_up: LoRA | None = None,
+    lora_down: LoRA | None = None,
+) -> Tensor:
     """`[tokens, hidden]` to the same shape and dtype."""
     check_gate_blocks(experts)
-    names = up_name(experts), "down_proj"
-    w_up, w_down = (_weights(experts, getattr(experts, name), getattr(experts, f"{name}_scale_inv")) for name in names)
+    w_up, w_down = fp8_weights(experts, up_name(experts)), fp8_weights(experts, "down_proj")
     routed = hidden_states, top_k_index, top_k_weights
     if experts.activation_scheme == "static":
-        return _static_forward(experts, *routed, w_up, w_down)
+        return _static_forward(experts, *routed, (w_up, lora_up), (w_down, lora_down))
     norm = norm_after(experts, top_k_index, w_up.shape[0])
-    return run_experts(*routed, w_up, w_down, None, None, _activation(experts), after=norm).to(hidden_states.dtype)
+    arguments = *routed, w_up, w_down, None, None, _activation(experts)
+    return run_experts(*arguments, after=norm, lora_up=lora_up, lora_down=lora_down).to(hidden_states.dtype)
 
 
 def _linear(module: Any, x: Tensor, n_groups: int) -> Tensor:

@@ -15,6 +15,7 @@ from transformers.integrations.finegrained_fp8 import FP8Experts, FP8GroupedLine
 from safe_ragged import quantize  # noqa: E402
 from safe_ragged.transformers import fp8, register  # noqa: E402
 from tests.support import checkpoints, oracle  # noqa: E402
+from tests.support.checkpoints import load  # noqa: E402
 from tests.support.models import OperatorLog, assert_same, output_and_gradients, small_model, token_ids  # noqa: E402
 from tests.support.packed import rounded_rows  # noqa: E402
 
@@ -33,16 +34,6 @@ CHECKPOINTS = {
     "int4_by_channel": (checkpoints.int4, {"group_size": None}, "int4 1x64"),
     "int4_but_one_layer": (checkpoints.int4, {"num_hidden_layers": 2, "ignored": "layers.0."}, "int4 1x16"),
 }
-
-
-def load(path, device="cpu", experts="safe_ragged", dtype=torch.float32, **options):
-    options |= {"dtype": dtype, "experts_implementation": experts, "output_loading_info": True}
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(path, device_map=device, **options)
-    assert not any(report.values()), report
-    for parameter in model.parameters():  # with any quantizer, transformers 5.17 casts no tensor that it renames
-        if parameter.dtype == torch.bfloat16:
-            parameter.data = parameter.data.to(dtype)
-    return model
 
 
 def round_as_fp8_does(model, power_of_two, experts_width):

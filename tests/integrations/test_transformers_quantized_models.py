@@ -11,6 +11,7 @@ from safe_ragged import moe_experts, quantize
 transformers = pytest.importorskip("transformers", minversion="5.17")
 
 from safe_ragged.transformers import register  # noqa: E402
+from tests.support.checkpoints import random_gpt_oss  # noqa: E402
 
 register()
 
@@ -46,26 +47,6 @@ def test_the_perplexity_of_granite_in_each_format(device):
         print(f"{w_up.scheme}: perplexity {(got := perplexity()):.3f}")
         ratios.append((got / original, most))
     assert all(ratio != 1 and ratio < most for ratio, most in ratios)
-
-
-def random_gpt_oss(device, **settings):
-    """Load random MXFP4 bytes. On the host, the layers share their tensors."""
-    config = transformers.GptOssConfig(**settings)
-    with torch.device("meta"):
-        shapes = {key: tensor.shape for key, tensor in transformers.GptOssForCausalLM(config).state_dict().items()}
-    floats = functools.cache(lambda shape: torch.randn(shape[-1]).bfloat16().mul(0.02).expand(shape).contiguous())
-    codes = functools.cache(lambda low, high, *shape: torch.randint(low, high, shape, dtype=torch.uint8))
-    state = {}
-    for key, shape in shapes.items():
-        if key.endswith(("gate_up_proj", "down_proj")):
-            grid = shape[0], shape[2], shape[1] // 32
-            state |= {f"{key}_blocks": codes(0, 256, *grid, 16), f"{key}_scales": codes(118, 122, *grid)}
-        else:
-            state[key] = floats(shape)
-    config.quantization_config = {"quant_method": "mxfp4"}
-    options = {"dtype": torch.bfloat16, "device_map": device, "experts_implementation": "safe_ragged"}
-    model = transformers.GptOssForCausalLM.from_pretrained(None, config=config, state_dict=state, **options)
-    return model, sum(tensor.nbytes for tensor in state.values())
 
 
 @pytest.mark.gpu

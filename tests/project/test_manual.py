@@ -16,6 +16,8 @@ def test_examples_run(page, tmp_path):
     """They hold their own assertions."""
     if "transformers" in page:
         pytest.importorskip("transformers")
+    if "lora" in page:
+        pytest.importorskip("peft")
     assert run_examples(page, tmp_path, "").torch is torch
 
 

@@ -22,7 +22,7 @@ def python(code, **environment):
 
 def test_the_import_loads_no_peer_and_starts_no_gpu():
     code = "import sys, torch, safe_ragged\n"
-    code += "print({'triton_kernels', 'transformers', 'safe_ragged.compat'} & set(sys.modules))\n"
+    code += "print({'triton_kernels', 'transformers', 'peft', 'safe_ragged.compat'} & set(sys.modules))\n"
     code += "print(torch.cuda.is_initialized())"
     assert python(code).stdout.split() == ["set()", "False"]
 

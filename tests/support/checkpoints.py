@@ -1,10 +1,12 @@
 """Small quantised checkpoints, with the keys, dtypes and configurations of the real ones."""
 
+import functools
 import json
 import re
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support.models import small_model
@@ -101,3 +103,33 @@ def int4(path, family="qwen3_moe", symmetric=True, num_bits=4, group_size=16, ig
         _write(path / "packed", family, packed, config, **settings),
         _write(path / "dense", family, dense, None, **settings),
     )
+
+
+def load(path, device="cpu", experts="safe_ragged", dtype=torch.float32, **options):
+    options |= {"dtype": dtype, "experts_implementation": experts, "output_loading_info": True}
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(path, device_map=device, **options)
+    assert not any(report.values()), report
+    for parameter in model.parameters():  # with any quantizer, transformers 5.17 casts no tensor that it renames
+        if parameter.dtype == torch.bfloat16:
+            parameter.data = parameter.data.to(dtype)
+    return model
+
+
+def random_gpt_oss(device, **settings):
+    """Load random MXFP4 bytes. On the host, the layers share their tensors."""
+    config = transformers.GptOssConfig(**settings)
+    with torch.device("meta"):
+        shapes = {key: tensor.shape for key, tensor in transformers.GptOssForCausalLM(config).state_dict().items()}
+    floats = functools.cache(lambda shape: torch.randn(shape[-1]).bfloat16().mul(0.02).expand(shape).contiguous())
+    codes = functools.cache(lambda low, high, *shape: torch.randint(low, high, shape, dtype=torch.uint8))
+    state = {}
+    for key, shape in shapes.items():
+        if key.endswith(("gate_up_proj", "down_proj")):
+            grid = shape[0], shape[2], shape[1] // 32
+            state |= {f"{key}_blocks": codes(0, 256, *grid, 16), f"{key}_scales": codes(118, 122, *grid)}
+        else:
+            state[key] = floats(shape)
+    config.quantization_config = {"quant_method": "mxfp4"}
+    options = {"dtype": torch.bfloat16, "device_map": device, "experts_implementation": "safe_ragged"}
+    model = transformers.GptOssForCausalLM.from_pretrained(None, config=config, state_dict=state, **options)
+    return model, sum(tensor.nbytes for tensor in state.values())

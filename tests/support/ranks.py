@@ -3,6 +3,7 @@
 A case returns the results of two processes and those of one. Each rank saves them in the working folder.
 """
 
+import importlib.util
 import traceback
 from functools import partial
 
@@ -84,6 +85,23 @@ def fsdp(family):
     return got, expected | {"output": expected["output"][rank, None]}
 
 
+def fsdp_lora(family, shard_experts=False):
+    """PEFT's own path in one process, and the patched one in two. FSDP's hooks may be under the wrappers too."""
+    from safe_ragged.peft import patch
+    from tests.support.adapters import adapted
+
+    model, ids, rank = adapted(small_model(family, num_hidden_layers=2)), token_ids(), dist.get_rank()
+    expected = gathered(output_and_gradients(model, ids))
+    patch(model).zero_grad()
+    for layer in model.get_base_model().model.layers:
+        if shard_experts:
+            fully_shard(layer.mlp.experts.get_base_layer(), mesh=manual["mesh"])
+        fully_shard(layer, mesh=manual["mesh"])
+    got = output_and_gradients(fully_shard(model, mesh=manual["mesh"]), ids[rank, None])
+    assert len(got) == 9 and all(isinstance(parameter, DTensor) for parameter in model.parameters())
+    return got, expected | {"output": expected["output"][rank, None]}
+
+
 def fsdp_layer(in_place=False):
     torch.manual_seed(0)
     # Five experts do not split evenly.
@@ -116,6 +134,9 @@ CASES = {
     "fsdp_layer": fsdp_layer,
     "fsdp_layer_in_place": partial(fsdp_layer, in_place=True),
 }
+if importlib.util.find_spec("peft"):
+    CASES["fsdp_lora_qwen3_moe"] = partial(fsdp_lora, "qwen3_moe")
+    CASES["fsdp_lora_gpt_oss"] = partial(fsdp_lora, "gpt_oss", shard_experts=True)
 
 
 def main():
