@@ -22,6 +22,7 @@ PARTS = (
     "quantized",
     "quantized_training",
     "host",
+    "lora",
     "models",
     "compat",
 )
