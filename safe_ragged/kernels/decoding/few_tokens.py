@@ -94,6 +94,11 @@ def slot_matmul(
     return out, row_indx
 
 
+@triton.jit
+def _over_slots(tile, BN: tl.constexpr):
+    return tl.sum(tl.reshape(tile, [tile.shape[0], tile.shape[1] // BN, BN]), 1)
+
+
 @triton.jit(do_not_specialize=["map_length", "n_experts"])
 def token_matmul_kernel(
     Out, X, w, Weights, Ids, Map, token_stride, rank_stride, map_stride, map_length,
@@ -101,30 +106,33 @@ def token_matmul_kernel(
     K: tl.constexpr, K_PADDED: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, ONE_STEP: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """A program sums `BN` columns over all slots of the one token. Its tiles are `[BK, BN, K_PADDED]`."""
+    """A program sums `BN` columns over all slots of the one token. Its tiles are `[BK, K_PADDED * BN]`.
+
+    That keeps a column's slots in one thread. Triton 3.9 would spread a third dimension over the warps.
+    """
     outputs = tl.program_id(0) * BN + tl.arange(0, BN)
-    first, slots = tl.arange(0, BK)[:, None, None], tl.arange(0, K_PADDED)[None, None, :]
-    columns = outputs.to(tl.int64)[None, :, None]
+    first, lanes = tl.arange(0, BK)[:, None], tl.arange(0, K_PADDED * BN)[None, :]
+    slots, columns = lanes // BN, (tl.program_id(0) * BN + lanes % BN).to(tl.int64)
     experts = load_experts(Ids, Map, token_stride, rank_stride, map_stride, map_length, slots, slots < K, n_experts, K)
     kept = experts >= 0
     exists = kept & (columns < n_out)
-    Rows = X + slots * n_in + 0 * columns  # in the shape of the weights' tile, and so in its layout
+    Rows = X + slots * n_in
 
     # As in `slot_matmul_kernel`, all but `X` is ready while the projection up still runs.
     weights = tl.load(Weights + slots.to(tl.int64) * weight_stride, mask=kept, other=0).to(tl.float32)
     tile = load_stack(w.matrices, experts, first, columns, exists & (first < n_in))
     await_inputs(OVERLAP)
     x = tl.load(Rows + first, mask=kept & (first < n_in), other=0)
-    products = tl.sum(x.to(tl.float32) * weights * tile.to(tl.float32), 2)
+    products = _over_slots(x.to(tl.float32) * weights * tile.to(tl.float32), BN)
     if not ONE_STEP:
         for k in tl.range(BK, n_in, BK, num_stages=1):
             ks = k + first
             tile = load_stack(w.matrices, experts, ks, columns, exists & (ks < n_in))
             x = tl.load(Rows + ks, mask=kept & (ks < n_in), other=0)
-            products += tl.sum(x.to(tl.float32) * weights * tile.to(tl.float32), 2)
+            products += _over_slots(x.to(tl.float32) * weights * tile.to(tl.float32), BN)
     total = tl.sum(products, 0)
     if w.bias is not None:
-        total += tl.sum(tl.sum(load_bias(w, experts, columns, exists) * weights, 2), 0)
+        total += tl.sum(_over_slots(load_bias(w, experts, columns, exists) * weights, BN), 0)
     tl.store(Out + outputs, total, mask=outputs < n_out)
 
 
