@@ -12,8 +12,13 @@ from torch import Tensor
 from ..weights import Projection, round_rows
 from .rows import take, wide
 
+Spans = list[tuple[int, slice]]
+"""Experts, each with its rows."""
 
-def spans(sizes: Tensor, offs: Tensor, n_rows: int) -> list[tuple[int, slice]]:
+_ALL = slice(None)
+
+
+def _spans(sizes: Tensor, offs: Tensor, n_rows: int) -> Spans:
     """The id and the rows of each slice that has some. A slice is cut at the last row, and where another starts."""
     slices = enumerate(zip(sizes.tolist(), offs.tolist(), strict=False))
     found = sorted((start, i, size) for i, (size, start) in slices if size > 0 and 0 <= start < n_rows)
@@ -29,40 +34,47 @@ def _matrix(projection: Projection, expert: int, dtype: torch.dtype) -> Tensor:
     return projection.format.unpack(projection.values[expert], projection.scales[expert], zero_points).to(dtype).T
 
 
-def product(rows: Tensor, projection: Projection, expert: int, out: Tensor | None = None) -> Tensor:
-    """`[rows, out]`: the rows through one expert."""
+def product(rows: Tensor, projection: Projection, spans: Spans, out: Tensor | None = None) -> Tensor:
+    """`[rows, out]`: the rows through their experts."""
+    out = total = rows.new_empty((rows.shape[0], projection.shape[2])) if out is None else out
     if projection.format.input_block:
-        rounded = round_rows(rows, projection.format)
-        # With `out`, autocast leaves the product in float32.
-        total = rounded.new_empty((rows.shape[0], projection.shape[2]))
-        torch.mm(rounded, _matrix(projection, expert, torch.float32), out=total)
-        if projection.bias is not None:
-            total += projection.bias[expert]
-        return total.to(rows.dtype) if out is None else out.copy_(total)
-    if projection.bias is None:
-        return torch.mm(rows, _matrix(projection, expert, rows.dtype), out=out)
-    return torch.addmm(projection.bias[expert], rows, _matrix(projection, expert, rows.dtype), out=out)
+        rows = round_rows(rows, projection.format)
+        total = rows.new_empty(out.shape)
+    for expert, span in spans:
+        matrix = _matrix(projection, expert, rows.dtype)
+        if projection.bias is None:
+            torch.mm(rows[span], matrix, out=total[span])
+        else:
+            torch.addmm(projection.bias[expert].to(rows.dtype), rows[span], matrix, out=total[span])
+    return out if total is out else out.copy_(total)
 
 
-def input_gradient(grad: Tensor, projection: Projection, expert: int, out: Tensor | None = None) -> Tensor:
+def input_gradient(grad: Tensor, projection: Projection, spans: Spans, out: Tensor | None = None) -> Tensor:
     """The gradient of the rows of `product`, in the dtype of `grad`. It goes straight through their rounding."""
-    return torch.mm(grad, _matrix(projection, expert, grad.dtype).T.to(grad.dtype), out=out)
+    out = grad.new_empty((grad.shape[0], projection.shape[1])) if out is None else out
+    for expert, span in spans:
+        torch.mm(grad[span], _matrix(projection, expert, grad.dtype).T.to(grad.dtype), out=out[span])
+    return out
 
 
 class ParameterGradients:
-    """The gradients of a projection's matrices and bias, each if it is needed. An idle expert keeps zeros."""
+    """The gradients of a projection's matrices and bias, each if it is needed. Only `busy` experts must be filled."""
 
-    def __init__(self, projection: Projection, need_matrices: bool, need_bias: bool) -> None:
+    def __init__(self, projection: Projection, need_matrices: bool, need_bias: bool, busy: list[int]) -> None:
         values, bias = projection.values, projection.bias
-        self.matrices = torch.zeros_like(values) if need_matrices else None
+        self.matrices = torch.empty_like(values) if need_matrices else None
         self.bias = bias.new_zeros(bias.shape) if need_bias and bias is not None else None
-
-    def fill(self, expert: int, rows: Tensor, grad: Tensor) -> None:
-        """From the rows that went into `product`, and the gradient of its result."""
         if self.matrices is not None:
-            torch.mm(rows.T, grad, out=self.matrices[expert])
-        if self.bias is not None:
-            self.bias[expert] = wide(grad).sum(0)
+            for expert in set(range(len(values))) - set(busy):
+                self.matrices[expert] = 0
+
+    def fill(self, rows: Tensor, grad: Tensor, spans: Spans) -> None:
+        """From the rows that went into `product`, and the gradient of its result."""
+        for expert, span in spans:
+            if self.matrices is not None:
+                torch.mm(rows[span].T, grad[span], out=self.matrices[expert])
+            if self.bias is not None:
+                self.bias[expert] = wide(grad[span]).sum(0)
 
 
 def _rows(x: Tensor, gather: Tensor | None, span: slice) -> Tensor:
@@ -72,8 +84,8 @@ def _rows(x: Tensor, gather: Tensor | None, span: slice) -> Tensor:
 def ragged_matmul(x: Tensor, projection: Projection, sizes: Tensor, offs: Tensor, gather: Tensor | None) -> Tensor:
     """Return `[rows, out]`: each slice of `x[gather]` through its expert, and zeros in all other rows."""
     out = x.new_zeros(((x if gather is None else gather).shape[0], projection.shape[2]))
-    for expert, span in spans(sizes, offs, out.shape[0]):
-        product(_rows(x, gather, span), projection, expert, out[span])
+    for expert, span in _spans(sizes, offs, out.shape[0]):
+        product(_rows(x, gather, span), projection, [(expert, _ALL)], out[span])
     return out
 
 
@@ -87,11 +99,9 @@ def ragged_matmul_backward(
     needs: tuple[bool, ...],
 ) -> tuple[Tensor | None, ...]:
     """Return the gradients of `x[gather]`, the matrices and the bias."""
-    d_rows = x.new_zeros((grad.shape[0], x.shape[1])) if needs[0] else None
-    d_parameters = ParameterGradients(projection, needs[1], needs[2])
-    for expert, span in spans(sizes, offs, grad.shape[0]):
-        if d_rows is not None:
-            input_gradient(grad[span], projection, expert, d_rows[span])
-        if needs[1] or needs[2]:
-            d_parameters.fill(expert, _rows(x, gather, span), grad[span])
+    spans = _spans(sizes, offs, grad.shape[0])
+    d_rows = input_gradient(grad, projection, spans, x.new_zeros((len(grad), x.shape[1]))) if needs[0] else None
+    d_parameters = ParameterGradients(projection, needs[1], needs[2], [expert for expert, _ in spans])
+    for expert, span in spans if needs[1] or needs[2] else ():
+        d_parameters.fill(_rows(x, gather, span), grad[span], [(expert, _ALL)])
     return d_rows, d_parameters.matrices, d_parameters.bias
