@@ -40,10 +40,7 @@ def choose(
         logits = tl.reshape(tl.permute(tl.join(low, high), [0, 2, 1]), [TOKENS, E_PADDED])
     else:
         logits = _load_logits(Row, tokens < n_tokens, expert_stride, 0, E_PADDED, N_EXPERTS)
-    ids, taken = best_experts(
-        logits, Row, tokens < n_tokens, Bias, expert_stride, bias_stride,
-        N_EXPERTS, K, K_PADDED, SIGMOID, GROUP, K_GROUPS, TOP2,
-    )  # fmt: skip
+    ids, taken = best_experts(logits, Row, Bias, bias_stride, N_EXPERTS, K, K_PADDED, SIGMOID, GROUP, K_GROUPS, TOP2)
 
     rank = tl.arange(0, K_PADDED)[None, :]
     is_slot = (tokens < n_tokens) & (rank < K)

@@ -89,22 +89,21 @@ def _group_scores(values, GROUP_PADDED: tl.constexpr, TOP2: tl.constexpr):
 
 @triton.jit
 def _in_best_groups(
-    ranking, Row, is_token, Bias, expert_stride, bias_stride,
-    N_EXPERTS: tl.constexpr, SIGMOID: tl.constexpr, GROUP: tl.constexpr, K_GROUPS: tl.constexpr, TOP2: tl.constexpr,
+    ranking, IS_SCORE: tl.constexpr, N_EXPERTS: tl.constexpr, SIGMOID: tl.constexpr, GROUP: tl.constexpr,
+    K_GROUPS: tl.constexpr, TOP2: tl.constexpr,
 ):  # fmt: skip
-    """A mask for `ranking`: the experts of each token's best `K_GROUPS` groups of `GROUP`."""
+    """A mask for `ranking`, logits or scores: the experts of each token's best `K_GROUPS` groups of `GROUP`."""
     N_GROUPS: tl.constexpr = N_EXPERTS // GROUP
     GROUP_PADDED: tl.constexpr = _power_of_two(GROUP)
-    if GROUP == GROUP_PADDED and (Bias is not None or not TOP2):
-        values = ranking
-    else:  # load the row again, with padding behind each group
+    values = ranking
+    if TOP2 and not IS_SCORE:
+        values = _biased_scores(ranking, None, 0, None, None, SIGMOID)
+    if GROUP != GROUP_PADDED:  # put padding behind each group
         lanes = tl.arange(0, _power_of_two(N_GROUPS) * GROUP_PADDED)[None, :]
-        members = lanes // GROUP_PADDED * GROUP + lanes % GROUP_PADDED
         exists = (lanes % GROUP_PADDED < GROUP) & (lanes // GROUP_PADDED < N_GROUPS)
-        values = tl.load(Row + members.to(tl.int64) * expert_stride, mask=is_token & exists, other=-float("inf"))
-        values = values.to(tl.float32)
-        if Bias is not None or TOP2:
-            values = _biased_scores(values, Bias, bias_stride, members, exists, SIGMOID)
+        members = tl.where(exists, lanes // GROUP_PADDED * GROUP + lanes % GROUP_PADDED, 0)
+        values = tl.gather(values, tl.broadcast_to(members, [values.shape[0], members.shape[1]]), 1)
+        values = tl.where(exists, values, -float("inf"))
     keys = _ordered(_group_scores(values, GROUP_PADDED, TOP2))
     groups = tl.arange(0, keys.shape[1])[None, :]
     group_of = tl.arange(0, ranking.shape[1])[None, :] // GROUP
@@ -125,7 +124,7 @@ def _in_best_groups(
 
 @triton.jit
 def best_experts(
-    logits, Row, is_token, Bias, expert_stride, bias_stride,
+    logits, Row, Bias, bias_stride,
     N_EXPERTS: tl.constexpr, K: tl.constexpr, K_PADDED: tl.constexpr, SIGMOID: tl.constexpr,
     GROUP: tl.constexpr, K_GROUPS: tl.constexpr, TOP2: tl.constexpr,
 ):  # fmt: skip
@@ -140,8 +139,6 @@ def best_experts(
         ranking = _biased_scores(logits, Bias, bias_stride, experts, experts < N_EXPERTS, SIGMOID)
     keys = _ordered(ranking)
     if GROUP * K_GROUPS < N_EXPERTS:
-        allowed = _in_best_groups(
-            ranking, Row, is_token, Bias, expert_stride, bias_stride, N_EXPERTS, SIGMOID, GROUP, K_GROUPS, TOP2
-        )
+        allowed = _in_best_groups(ranking, Bias is not None, N_EXPERTS, SIGMOID, GROUP, K_GROUPS, TOP2)
         keys = tl.where(allowed, keys, _ID_MASK + 1)  # below the key of -inf
     return _best_ids(keys, N_EXPERTS, K, K_PADDED, PACKED)
