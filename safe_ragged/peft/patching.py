@@ -9,8 +9,8 @@ from peft.tuners import lora
 from torch import nn
 
 from ..transformers import register
-from ..transformers.experts import NAME, up_name
-from .packed import as_if_dense, is_experts, is_packed
+from ..transformers.experts import NAME, is_experts, up_name
+from .packed import as_if_dense, is_packed
 from .wrapper import ParamWrapper
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -35,6 +35,8 @@ def _why_merged(wrapper: Any) -> str | None:
         return "it is not a matrix of experts that follow experts_implementation"
     if type(wrapper) is not lora.ParamWrapper:
         return f"its wrapper is a {type(wrapper).__name__}, and not PEFT's own"
+    if "forward" in vars(wrapper):
+        return "its wrapper's forward has been replaced, as accelerate's hooks do"
     return None
 
 
@@ -51,16 +53,36 @@ def _take_over_wrappers(model: nn.Module) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
-_own_inject_adapter = lora.LoraModel.inject_adapter
+def _is_patched(model: nn.Module) -> bool:
+    return any(hasattr(module, _BEFORE) for module in model.modules())
+
+
+_own_inject_adapter, _own_check_merge_allowed = lora.LoraModel.inject_adapter, lora.LoraModel._check_merge_allowed
 
 
 def _inject_adapter(tuner: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
     """Every way to add a LoRA adapter comes through here. Models that were not patched are left alone."""
-    if not any(hasattr(module, _BEFORE) for module in model.modules()):
+    if not _is_patched(model):
         return _own_inject_adapter(tuner, model, *args, **kwargs)
     with as_if_dense(model):
         _own_inject_adapter(tuner, model, *args, **kwargs)
     _take_over_wrappers(model)
+
+
+def _check_merge_allowed(tuner: Any) -> None:
+    """PEFT asks first. By the time it reaches a packed layer, it has merged and dropped the adapters before that."""
+    adapted = [module for module in tuner.modules() if isinstance(module, lora.LoraLayer)]
+    if _is_patched(tuner) and any(map(_adapts_packed, adapted)):
+        raise ValueError(
+            "model: expected dense matrices to merge an adapter into, got packed ones. Save the adapter, load it onto "
+            "the dequantised model, and merge it there."
+        )
+    _own_check_merge_allowed(tuner)
+
+
+def _adapts_packed(layer: Any) -> bool:
+    base = layer.get_base_layer()
+    return _adapts_packed_experts(layer) if is_experts(base) else is_packed(base)
 
 
 def _adapts_packed_experts(module: Any) -> bool:
@@ -88,7 +110,7 @@ def patch(model: _Model) -> _Model:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return model
     register()
-    lora.LoraModel.inject_adapter = _inject_adapter
+    lora.LoraModel.inject_adapter, lora.LoraModel._check_merge_allowed = _inject_adapter, _check_merge_allowed
     for experts in all_experts:
         vars(experts).setdefault(_BEFORE, experts.config._experts_implementation)
     for experts in all_experts:  # in a second pass, since they share their config

@@ -55,11 +55,3 @@ class ParamWrapper(lora.ParamWrapper):
         if not is_packed(experts):
             return super().get_param()
         return stand_in(experts, self.num_experts, self.in_features, self.out_features)
-
-    def merge(self, *args: Any, **kwargs: Any) -> None:
-        if is_packed(self.get_base_layer()):
-            raise ValueError(
-                f"{self.parameter_name}: expected dense matrices to merge an adapter into, got packed ones. Save the "
-                "adapter, load it onto the dequantised model, and merge it there."
-            )
-        super().merge(*args, **kwargs)

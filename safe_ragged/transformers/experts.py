@@ -83,15 +83,18 @@ def _activation(experts: Any) -> Activation:
     return experts._apply_gate
 
 
+def experts_of_rows(expert_ids: Tensor, slots: Tensor, n_experts: int) -> Tensor:
+    """Rows after the last kept one are never summed, but their ids must still index what each expert has."""
+    return expert_ids.reshape(-1)[slots.clamp(min=0)].long().clamp(0, n_experts - 1)
+
+
 def norm_after(experts: Any, expert_ids: Tensor, n_experts: int) -> Callable[[Tensor], Tensor] | None:
     """Return the norm after the experts, as a function of the sorted rows."""
     if not getattr(experts, "has_post_expert_norm", False):  # declared from transformers 5.20
         return None
     if not hasattr(experts, "_apply_post_expert_norm"):  # and told each row's expert from 5.26
         return experts.post_expert_norm
-    slots = route(expert_ids, n_experts).scatter_indx
-    # Rows after the last kept one are never summed, but their ids must still index the norm's weights.
-    row_ids = expert_ids.reshape(-1)[slots.clamp(min=0)].long().clamp(0, n_experts - 1)
+    row_ids = experts_of_rows(expert_ids, route(expert_ids, n_experts).scatter_indx, n_experts)
     return lambda rows: experts._apply_post_expert_norm(rows, row_ids)
 
 
@@ -102,6 +105,11 @@ def _cannot_serve(experts: Any, name: str, got: str) -> TypeError:
         "that the parallel plan leaves as DTensors. Load the model dequantised, or choose another "
         "experts_implementation."
     )
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether it takes its forward pass from `experts_implementation`."""
+    return hasattr(module, "is_concatenated")
 
 
 def up_name(experts: Any) -> str:

@@ -16,7 +16,7 @@ from ..moe import run_experts
 from ..routing import route
 from ..weights import LoRA, QuantizedWeights
 from ..weights.formats import E4M3_MAX
-from .experts import fused_name, norm_after, up_name, without_gate
+from .experts import experts_of_rows, fused_name, norm_after, up_name, without_gate
 from .linear import add_bias, grouped_linear
 
 _GATE = FP8Experts._apply_gate
@@ -80,7 +80,7 @@ def _static_forward(experts: Any, x: Tensor, expert_ids: Tensor, weights: Tensor
     n_experts = up[0].shape[0]
     routing = route(expert_ids, n_experts)
     is_kept = (routing.scatter_indx >= 0)[:, None]
-    row_ids = expert_ids.reshape(-1)[routing.scatter_indx.clamp(min=0)].long().clamp(0, n_experts - 1)
+    row_ids = experts_of_rows(expert_ids, routing.scatter_indx, n_experts)
 
     def project(rows: Tensor, name: str, w: QuantizedWeights, lora: LoRA | None) -> Tensor:
         scales = getattr(experts, f"{name}_activation_scale").reshape(n_experts, 1)[row_ids]

@@ -18,7 +18,7 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from .experts import NAME, up_name
+from .experts import NAME, is_experts, up_name
 from .fp8 import LINEARS, check_gate_blocks
 from .linear import Int4Linear
 
@@ -26,8 +26,7 @@ _PACKED_ENDINGS = ("_blocks", "_scales", "_scale", "_scale_inv", "_packed", "_ze
 
 
 def _experts(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """The modules that take their forward pass from `experts_implementation`."""
-    return ((name, module) for name, module in model.named_modules() if hasattr(module, "is_concatenated"))
+    return ((name, module) for name, module in model.named_modules() if is_experts(module))
 
 
 def _require_our_experts(experts: Any, arguments: Any) -> None:
@@ -65,6 +64,7 @@ class _Packed:
     """What our quantizers share. They need no GPU and no kernel from the Hub."""
 
     is_trainable = is_compileable = True
+    is_qat_trainable = True  # or else `Trainer` refuses a model that has no adapter
 
     @staticmethod
     def suits(config: Any) -> bool:
@@ -78,7 +78,7 @@ class _Packed:
             _require_loaded(name, experts)
         result = super().postprocess_model(model, **options)  # type: ignore[misc]
         for module in model.modules():  # the loader asks for a gradient of every float, and these get none
-            if isinstance(module, (FP8Experts, Int4Linear, *LINEARS)) or hasattr(module, "is_concatenated"):
+            if isinstance(module, (Int4Linear, *LINEARS)) or is_experts(module):
                 for name, parameter in module.named_parameters(recurse=False):
                     if name.endswith(_PACKED_ENDINGS) or parameter.element_size() == 1:
                         parameter.requires_grad_(False)
@@ -123,8 +123,10 @@ class PackedFP8(_Packed, FineGrainedFP8HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         super()._process_model_before_weight_loading(model, **options)
         for module in model.modules():
-            module.__class__ = LINEARS.get(type(module), type(module))
-            if isinstance(module, FP8Experts):
+            if type(module) in LINEARS:
+                module.__class__ = LINEARS[type(module)]
+                module.compute_dtype = model.config.dtype  # or else PEFT rounds an adapter to the dtype of the codes
+            elif isinstance(module, FP8Experts):
                 check_gate_blocks(module)
 
     def update_weight_conversions(self, *arguments: Any) -> list[Any]:

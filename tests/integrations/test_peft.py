@@ -10,6 +10,7 @@ import torch
 
 peft = pytest.importorskip("peft", minversion="0.22")
 
+from accelerate.hooks import ModelHook, add_hook_to_module  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
 from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: E402
 
@@ -175,6 +176,15 @@ def test_other_parameters_keep_pefts_path_and_say_so(target, name):
     with pytest.warns(RuntimeWarning, match=f"PEFT still merges the adapter of {name} on each call") as caught:
         patch(model)
     assert len(caught) == 1 and is_unmerged(model)
+    assert_same(results(model), expected)
+
+
+def test_a_hooked_wrapper_keeps_pefts_path_and_says_so():
+    model = adapted("qwen3_moe")
+    expected = results(model)
+    add_hook_to_module(model.get_base_model().model.layers[0].mlp.experts, ModelHook())
+    with pytest.warns(RuntimeWarning, match=r"adapter of Qwen3MoeExperts\.down_proj .* forward has been replaced"):
+        patch(model)
     assert_same(results(model), expected)
 
 

@@ -63,6 +63,10 @@ def test_an_adapter_goes_to_the_dequantised_model_and_back(format, device, tmp_p
     torch.testing.assert_close(*files, rtol=0, atol=0)
     back = peft.PeftModel.from_pretrained(patch(packed()), tmp_path / "theirs", low_cpu_mem_usage=True)
     assert_same({"output": back(ids).logits}, {"output": got["output"]})
+    back = patch(packed())
+    back.save_pretrained(tmp_path / "base")  # this turns the config's dtype into a string
+    back.load_adapter(str(tmp_path / "theirs"))
+    assert_same({"output": back(ids).logits}, {"output": got["output"]})
 
 
 def test_one_graph_checkpointing_and_a_second_adapter(device, tmp_path):
@@ -82,18 +86,34 @@ def test_one_graph_checkpointing_and_a_second_adapter(device, tmp_path):
 
 @pytest.mark.parametrize("write", [checkpoints.mxfp4, checkpoints.fp8])
 def test_what_would_touch_the_codes_is_refused(write, tmp_path):
-    model, ids = adapted(patch(load(write(tmp_path)))), token_ids()
+    model, ids = adapted(patch(load(write(tmp_path))), modules=["q_proj"]), token_ids()
     expected = model(ids).logits
     for merge in (model.merge_adapter, model.merge_and_unload):
         with pytest.raises(ValueError, match="expected dense matrices to merge an adapter into, got packed ones"):
             merge()
     with pytest.raises(ValueError, match=r"which PEFT cannot run\. Call unload\(\) first"):
         unpatch(model)
-    assert torch.equal(patch(model)(ids).logits, expected)
+    assert torch.equal(patch(model)(ids).logits, expected) and len(peft.get_peft_model_state_dict(model)) == 6
     model.set_experts_implementation("eager")
     with pytest.raises(ValueError, match='expected "safe_ragged" for adapters on packed experts, got "eager"'):
         model(ids)
     assert torch.equal(unpatch(model.unload())(ids).logits, load(tmp_path)(ids).logits)
+
+
+@pytest.mark.parametrize("format", ["fp8", "int4"])
+def test_options_that_need_the_values_of_packed_matrices_are_refused(format, tmp_path):
+    packed = packed_and_dense(format, tmp_path)[0]
+    for options in ({"use_dora": True}, {"init_lora_weights": "pissa"}, {"modules_to_save": ["mlp"]}):
+        with pytest.raises(ValueError, match="peft_config: expected options that leave packed matrices alone"):
+            adapted(patch(packed()), [], ["q_proj"], inference_mode=True, **options)
+    with pytest.raises(ValueError, match="expected dense matrices to merge an adapter into"):
+        adapted(patch(packed()), [], ["q_proj"]).merge_adapter()
+
+
+def test_an_adapter_on_the_dense_layers_of_a_packed_model_merges(tmp_path):
+    model = adapted(patch(load(checkpoints.mxfp4(tmp_path))), [], ["q_proj"], use_dora=True)
+    expected = model(token_ids()).logits
+    assert_same({"output": model.merge_and_unload()(token_ids()).logits}, {"output": expected})
 
 
 def test_an_adapter_that_peft_made_for_fp8_codes_is_refused(tmp_path):

@@ -129,6 +129,15 @@ def test_generate_replays_a_cuda_graph(checkpoint):
     assert (replayed == expected)[:, 9:].float().mean() >= (0.5 if "e4m3" in checkpoint.scheme else 1)
 
 
+@pytest.mark.parametrize("checkpoint", ["gpt_oss", "qwen3_fp8"], indirect=True)
+def test_the_trainer_trains_around_the_packed_experts(checkpoint, tmp_path):
+    model, ids = load(checkpoint.path), token_ids()
+    before = model(ids, labels=ids).loss
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=2, save_strategy="no", report_to=[], use_cpu=True)
+    transformers.Trainer(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in ids]).train()
+    assert model(ids, labels=ids).loss < before
+
+
 def test_other_loads_are_left_to_transformers(tmp_path):
     path = checkpoints.mxfp4(tmp_path)
     dequantize = transformers.Mxfp4Config(dequantize=True)
