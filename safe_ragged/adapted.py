@@ -45,6 +45,7 @@ def _adapted_experts(
     activation: str,
     alpha: float,
     limit: float,
+    batch_invariant: bool,
     save: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the output, the pre-activation, and the rows of both adapters. What is not to be saved is empty."""
@@ -53,7 +54,7 @@ def _adapted_experts(
         (w_down, b_down, down_scales, down_zero_points, down_scheme), lora_down_a, lora_down_b, lora_down_scale
     )
     gate = Gate(activation, alpha, limit)
-    out, pre, *kept = backend_for(x).experts(x, expert_ids, weights, up, down, expert_map, gate, save)
+    out, pre, *kept = backend_for(x).experts(x, expert_ids, weights, up, down, expert_map, gate, save, batch_invariant)
     up_rows, down_rows = (kept.pop(0) if save and a is not None else x.new_empty(0) for a in (lora_up_a, lora_down_a))
     return out, pre, up_rows, down_rows
 
@@ -102,7 +103,7 @@ def _adapted_experts_backward(
 
     backend, gate = backend_for(x), Gate(activation, alpha, limit)
     if up_rows.dim() == down_rows.dim() == 1:  # an exported program saves nothing
-        _, pre, *kept = backend.experts(*layer(None, None), gate, True)
+        _, pre, *kept = backend.experts(*layer(None, None), gate, True, False)
         up_rows, down_rows = kept[0], kept[-1]
     saved = layer(up_rows.contiguous(), down_rows.contiguous())
     gradients = backend.experts_backward(grad.contiguous(), *saved, pre.contiguous(), gate, tuple(needs))
@@ -114,7 +115,7 @@ def _adapted_experts_backward_fake(grad: Tensor, *arguments: Any) -> list[Tensor
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.options, ctx.n_inputs = inputs[_N_TENSORS:-1], len(inputs)
+    ctx.options, ctx.n_inputs = inputs[_N_TENSORS:-2], len(inputs)
     ctx.save_for_backward(*inputs[:_N_TENSORS], *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
@@ -140,6 +141,7 @@ def adapted_experts(
     down: Projection,
     expert_map: Tensor | None,
     gate: Gate,
+    batch_invariant: bool,
 ) -> Tensor:
     """`fused_experts` where a projection has low-rank factors."""
     up_a, up_b, up_scale, _ = (None, None, 0.0, None) if up.low_rank is None else up.low_rank
@@ -149,4 +151,5 @@ def adapted_experts(
     tensors = *differentiable, expert_ids, expert_map, *up_packing, *down_packing
     save = needs_grad(*differentiable) and not is_exporting()
     run: Any = _adapted_experts if can_skip_operator(*tensors) else torch.ops.safe_ragged.adapted_experts
-    return run(*tensors, up_scheme, down_scheme, up_scale, down_scale, gate.kind, gate.alpha, gate.limit, save)[0]
+    options = up_scheme, down_scheme, up_scale, down_scale, gate.kind, gate.alpha, gate.limit, batch_invariant, save
+    return run(*tensors, *options)[0]

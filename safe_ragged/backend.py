@@ -42,6 +42,7 @@ class Backend(Protocol):
         bias: Tensor | None,
         scale: float,
         groups: Groups | None,
+        invariant: bool,
     ) -> tuple[Tensor, Tensor]: ...
 
     def topk_route(
@@ -74,6 +75,8 @@ class Backend(Protocol):
         needs: tuple[bool, ...],
     ) -> Gradients: ...
 
+    def invariant_linear(self, x: Tensor, projection: Projection) -> Tensor: ...
+
     def combine(self, rows: Tensor, row_indx: Tensor, weights: Tensor | None) -> Tensor: ...
 
     def spread(self, x: Tensor, gather: Tensor, scale: Tensor | None) -> Tensor: ...
@@ -92,6 +95,7 @@ class Backend(Protocol):
         expert_map: Tensor | None,
         gate: Gate,
         save: bool,
+        invariant: bool,
     ) -> tuple[Tensor, ...]: ...
 
     def experts_backward(

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.flop_counter import register_flop_formula
 
-from . import adapted, fused, matmul, presorted
+from . import adapted, fused, invariance, matmul, presorted
 from .formats import Gate
 
 
@@ -39,6 +39,11 @@ def _ragged_matmul(x: Tensor, result: Tensor, **others: Any) -> int:
 @_counts(torch.ops.safe_ragged.ragged_matmul_backward, matmul._ragged_matmul_backward)
 def _ragged_matmul_backward(grad: Tensor, x: Tensor, needs: list[bool], **others: Any) -> int:
     return 2 * grad.numel() * x.shape[1] * (needs[0] + needs[1])
+
+
+@_counts(torch.ops.safe_ragged.invariant_linear, invariance._invariant_linear)
+def _invariant_linear(x: Tensor, result: Tensor, **others: Any) -> int:
+    return 2 * result.numel() * x.shape[1]
 
 
 def _products(n_rows: int, x: Tensor, pre: Tensor, activation: str) -> tuple[int, int]:

@@ -21,6 +21,8 @@ MAX_SLICE_ROWS = 2**15 * BLOCK_SIZES[0]
 MAX_ROWS = 2**31 - 1
 # Top-k keeps a token's logits in registers.
 MAX_TOPK_EXPERTS = 2**14
+# One slice may hold all slots, and Hopper's kernels do not check that the schedule does.
+MAX_HOPPER_SLOTS = MAX_SLICE_ROWS
 
 # Eager calls are bound by host time, so what follows from their sizes is kept.
 CACHED_PLANS = 1024

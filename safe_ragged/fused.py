@@ -40,12 +40,13 @@ def _experts(
     down_scales: Tensor | None = None,
     down_zero_points: Tensor | None = None,
     down_scheme: str = "dense",
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return the output, and the pre-activation, which has no rows unless `save` asks for it."""
     up = rebuild(w_up, b_up, up_scales, up_zero_points, up_scheme)
     down = rebuild(w_down, b_down, down_scales, down_zero_points, down_scheme)
     gate = Gate(activation, alpha, limit)
-    out, pre = backend_for(x).experts(x, expert_ids, weights, up, down, expert_map, gate, save)
+    out, pre = backend_for(x).experts(x, expert_ids, weights, up, down, expert_map, gate, save, batch_invariant)
     return out, pre
 
 
@@ -121,16 +122,19 @@ def fused_experts(
     down: Projection,
     expert_map: Tensor | None,
     gate: Gate,
+    batch_invariant: bool,
 ) -> Tensor:
     """`moe_experts` for checked arguments and a fused activation."""
     tensors = x, weights, up.values, down.values, up.bias, down.bias, expert_ids, expert_map
     # A program is mostly exported for inference, though its parameters ask for gradients.
     save = needs_grad(*tensors) and not is_exporting()
     packing: tuple[Any, ...] = ()
-    if up.scales is None and down.scales is None:
+    if up.scales is None and down.scales is None and not batch_invariant:
         is_direct = can_skip_operator(*tensors)
     else:
         is_direct = can_skip_operator(*tensors, up.scales, up.zero_points, down.scales, down.zero_points)
-        packing = *flatten_packing(up), *flatten_packing(down)
+        packing = *flatten_packing(up), *flatten_packing(down), batch_invariant
+        # Hopper's kernels have their own order of sums, and save nothing. So training takes them too, and recomputes.
+        save = save and not (batch_invariant and up.scales is not None and down.scales is not None)
     run = _experts if is_direct else torch.ops.safe_ragged.experts
     return run(*tensors, gate.kind, gate.alpha, gate.limit, save, *packing)[0]

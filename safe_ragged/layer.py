@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from .checks import FLOATS, check_count, check_devices, check_local, check_mask,
 from .combine import fill_unused
 from .dispatch import is_autocast, is_plain_eager, own_shape
 from .formats import MAX_ROWS, MAX_TOPK_EXPERTS, Gate
+from .invariance import invariant_linear
 from .moe import moe_experts
 from .reference.gates import apply_gate
 from .routing import GroupScore, Score, check_groups_and_scale, check_score, choose_experts, route
@@ -68,6 +70,7 @@ class MoE(QuantizableExperts):
         router_dtype: The dtype of the logits and the routing weights, under autocast too. The router's parameters keep
             the layer's dtype.
         shared_inner: The inner width of a shared expert, which every token takes with weight 1. 0 for none.
+        batch_invariant: As in `moe_experts`, for the router and the shared expert too. It may be set at any time.
 
     >>> layer = MoE(hidden=16, inner=8, n_experts=4, k=2)
     >>> out, logits = layer(torch.randn(3, 5, 16), return_router_logits=True)
@@ -83,6 +86,7 @@ class MoE(QuantizableExperts):
     scale: float = 1.0
     router_dtype: torch.dtype | None = None
     shared_inner: int = 0
+    batch_invariant: bool = False
     exchange: Callable[..., Tensor] | None = None
     """What stands in for `moe_experts` after `shard_experts`."""
 
@@ -108,6 +112,7 @@ class MoE(QuantizableExperts):
         shared_inner: int = 0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         super().__init__()
         self.hidden = check_count("hidden", hidden, 1, MAX_ROWS)
@@ -126,7 +131,7 @@ class MoE(QuantizableExperts):
         self.k_groups, self.group_score = k_groups, group_score
         if router_dtype not in (None, *FLOATS):
             raise TypeError(f"router_dtype: expected None or one of {FLOATS}, got {router_dtype!r}")
-        self.router_dtype = router_dtype
+        self.router_dtype, self.batch_invariant = router_dtype, batch_invariant
         self.shared_inner = check_count("shared_inner", shared_inner, 0, MAX_ROWS)
 
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
@@ -188,10 +193,11 @@ class MoE(QuantizableExperts):
         weights, expert_ids = choose_experts(
             logits, self.k, score=self.score, normalize=self.normalize, bias=choice_bias,
             n_groups=self.n_groups, k_groups=self.k_groups, group_score=self.group_score, scale=self.scale,
+            batch_invariant=self.batch_invariant,
         )  # fmt: skip
         if mask is not None:
             expert_ids = torch.where(mask, expert_ids, -1)
-        experts = moe_experts if self.exchange is None else self.exchange
+        experts: Any = moe_experts if self.exchange is None else self.exchange
         out = experts(
             tokens,
             expert_ids,
@@ -201,6 +207,7 @@ class MoE(QuantizableExperts):
             b_up=self.b_up,
             b_down=self.b_down,
             activation=self.activation,
+            **({"batch_invariant": True} if self.batch_invariant else {}),
         )
         if self.shared_inner:
             out = out + self._shared(tokens, mask)
@@ -226,6 +233,10 @@ class MoE(QuantizableExperts):
             raise TypeError(f"x: expected {dtype}, the layer's dtype, got {x.dtype}")
         if choice_bias is not None and choice_bias.dtype in (torch.bfloat16, torch.float16):
             _warn_of_rounded_bias(choice_bias.dtype)
+        if self.batch_invariant:
+            for name in ("router", "shared_up", "shared_down") if self.shared_inner else ("router",):
+                if type(getattr(self, name)) not in (nn.Linear, WideLinear):
+                    raise ValueError(f"batch_invariant: expected a plain linear map as {name}, and no shard_experts")
 
     def _dtype_if_packed(self, x: Tensor) -> torch.dtype:
         """Packed matrices serve any dtype, but the layer's plain linear maps may not."""
@@ -236,9 +247,12 @@ class MoE(QuantizableExperts):
         return x.dtype
 
     def _logits(self, tokens: Tensor) -> Tensor:
-        router, dtype = self.router, self.router_dtype
+        router: Any = self.router
+        dtype = self.router_dtype
         if dtype is None and tokens.dtype.itemsize == 2 and _is_float32(router) and not is_autocast(tokens):
             dtype = torch.float32  # as after `layer.router.float()`
+        if self.batch_invariant:
+            router = functools.partial(invariant_linear, w=router.weight, bias=router.bias)
         if dtype is None:
             return router(tokens)
         if tokens.is_meta:  # which has no autocast to turn off
@@ -247,6 +261,14 @@ class MoE(QuantizableExperts):
             return router(tokens.to(dtype))
 
     def _shared(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
+        if self.batch_invariant:
+            up, down, ones = self.shared_up, self.shared_down, tokens.new_ones((tokens.shape[0], 1))
+            ids = torch.zeros_like(ones, dtype=torch.int32) if mask is None else mask.int() - 1
+            b_up, b_down = [None if linear.bias is None else linear.bias[None] for linear in (up, down)]
+            matrices = up.weight.T[None], down.weight.T[None]
+            return moe_experts(
+                tokens, ids, ones, *matrices, b_up=b_up, b_down=b_down, activation=self.activation, batch_invariant=True
+            )
         pre, activation = self.shared_up(tokens), self.activation
         if isinstance(activation, str):
             hidden = apply_gate(pre, Gate(activation))

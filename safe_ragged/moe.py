@@ -13,7 +13,7 @@ from .adapted import adapted_experts
 from .checks import FLOATS, check_count, check_devices, check_size, check_tensor, floats_for
 from .combine import combine, fill_unused
 from .dispatch import autocast
-from .formats import MAX_SLICES, Gate
+from .formats import MAX_HOPPER_SLOTS, MAX_SLICES, Gate
 from .fused import fused_experts
 from .matmul import project
 from .metadata import RaggedTensorMetadata
@@ -135,6 +135,7 @@ def run_experts(
     after: Callable[[Tensor], Tensor] | None = None,
     lora_up: LoRA | tuple[LoRA | None, LoRA | None] | None = None,
     lora_down: LoRA | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """`moe_experts`, with a function `after` on the experts' output rows, before they are weighted."""
     x, ups, down, gate = check_experts(x, "tokens", w_up, w_down, b_up, b_down, activation)
@@ -150,7 +151,11 @@ def run_experts(
     if lora_down is not None:
         down, fused = _with_lora("lora_down", lora_down, "w_down", down, x), adapted_experts
     if gate is not None and after is None and len(ups) == 1:
-        return fused(x, expert_ids, weights, ups[0], down, expert_map, gate)
+        if batch_invariant and down.scales is not None:
+            check_count("expert_ids.numel(), with batch_invariant", expert_ids.numel(), 0, MAX_HOPPER_SLOTS)
+        return fused(x, expert_ids, weights, ups[0], down, expert_map, gate, bool(batch_invariant))
+    if batch_invariant:
+        raise ValueError("batch_invariant: expected a fused activation, one w_up, and no norm after the experts")
 
     routing = route(expert_ids, down.shape[0], expert_map=expert_map)
     rows = unfused_experts(x, ups, down, activation, routing.metadata, routing.gather_indx, routing.row_indx)
@@ -173,6 +178,7 @@ def moe_experts(
     expert_map: Tensor | None = None,
     lora_up: LoRA | tuple[LoRA | None, LoRA | None] | None = None,
     lora_down: LoRA | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Send each token through its experts, and sum their outputs by `weights`.
 
@@ -193,6 +199,7 @@ def moe_experts(
         expert_map: As in `route`. The matrices and biases then hold the local experts.
         lora_up: An adapter beside `w_up`, or a pair if that is one.
         lora_down: An adapter beside `w_down`.
+        batch_invariant: Give a token's output the same bits in any batch, with or without gradients, eager or compiled.
 
     Returns:
         `[tokens, hidden]`, in the dtype of `x`, or in autocast's.
@@ -202,5 +209,17 @@ def moe_experts(
     tensor([[12.5000]])
     """
     return run_experts(
-        x, expert_ids, weights, w_up, w_down, b_up, b_down, activation, expert_map, None, lora_up, lora_down
+        x,
+        expert_ids,
+        weights,
+        w_up,
+        w_down,
+        b_up,
+        b_down,
+        activation,
+        expert_map,
+        None,
+        lora_up,
+        lora_down,
+        batch_invariant,
     )

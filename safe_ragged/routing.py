@@ -115,9 +115,10 @@ def _topk(
     n_groups: int = 1,
     k_groups: int = 1,
     group_score: str = "top2",
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     groups = _groups(logits, n_groups, k_groups, group_score)
-    return backend_for(logits).topk(logits, k, score == "sigmoid", normalize, bias, scale, groups)
+    return backend_for(logits).topk(logits, k, score == "sigmoid", normalize, bias, scale, groups, batch_invariant)
 
 
 def _topk_fake(logits: Tensor, k: int, *options: Any) -> tuple[Tensor, ...]:
@@ -227,9 +228,12 @@ def choose_experts(
     k_groups: int | None = None,
     group_score: GroupScore = "top2",
     scale: float = 1.0,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`topk_route` without the sort."""
     arguments = _topk_arguments(logits, k, score, normalize, bias, n_groups, k_groups, group_score, scale)
+    if batch_invariant:
+        arguments = *arguments[:5], *(arguments[5:] or (1.0, 1, 1, "top2")), True
     return (_topk if can_skip_operator(logits, bias) else torch.ops.safe_ragged.topk)(*arguments)
 
 

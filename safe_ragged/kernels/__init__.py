@@ -13,7 +13,7 @@ Every kernel follows these rules.
 """
 
 from .fused import experts, experts_backward
-from .matmul import ragged_matmul, ragged_matmul_backward
+from .matmul import invariant_linear, ragged_matmul, ragged_matmul_backward
 from .metadata.make import make_metadata
 from .metadata.remap import remap_metadata
 from .presorted import sorted_experts, sorted_experts_backward
@@ -28,6 +28,7 @@ __all__ = [
     "combine",
     "experts",
     "experts_backward",
+    "invariant_linear",
     "make_metadata",
     "ragged_matmul",
     "ragged_matmul_backward",

@@ -41,12 +41,14 @@ def experts(
     expert_map: Tensor | None,
     gate: Gate,
     save: bool,
+    invariant: bool,
 ) -> tuple[Tensor, ...]:
+    """Tensor cores sum in one order whatever the tile, so an `invariant` call only avoids the matrix-vector kernels."""
     pre, kept, is_plain_inference = None, [], not (save or up.low_rank or down.low_rank)
     if is_plain_inference and hopper.suits(x, expert_ids, up, down, gate):
-        out = hopper.experts(x, expert_ids, weights, up, down, expert_map, gate)
-    elif is_plain_inference and suits_decode(x, expert_ids, up, down):
-        out = decode(x, expert_ids, weights, up, down, expert_map, gate)
+        out = hopper.experts(x, expert_ids, weights, up, down, expert_map, gate, invariant)
+    elif is_plain_inference and suits_decode(x, expert_ids, up, down, invariant):
+        out = decode(x, expert_ids, weights, up, down, expert_map, gate, invariant)
     else:
         slices, gather_indx, row_indx = sort(expert_ids, up.shape[0], expert_map)
         up_update = update(x, up.low_rank, slices, gather_indx, zero_rest=save)

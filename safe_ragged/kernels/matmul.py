@@ -69,3 +69,9 @@ def ragged_matmul_backward(
     if needs[2]:
         d_bias = slice_sum(grad, slices.sizes, slices.offs, None)
     return d_rows, d_matrices, d_bias
+
+
+def invariant_linear(x: Tensor, projection: Projection) -> Tensor:
+    """All rows as one slice. Every tile sums in the same order."""
+    offs = torch.arange(2, dtype=torch.int32, device=x.device) * len(x)
+    return ragged_matmul(x, projection, offs[1:].clone(), offs, None)

@@ -1,7 +1,7 @@
 """The PyTorch back end, for any device."""
 
 from .fused import experts, experts_backward
-from .matmul import ragged_matmul, ragged_matmul_backward
+from .matmul import invariant_linear, ragged_matmul, ragged_matmul_backward
 from .metadata import make_metadata, remap_metadata
 from .presorted import sorted_experts, sorted_experts_backward
 from .routing import route, topk, topk_backward, topk_route
@@ -14,6 +14,7 @@ __all__ = [
     "combine",
     "experts",
     "experts_backward",
+    "invariant_linear",
     "make_metadata",
     "ragged_matmul",
     "ragged_matmul_backward",

@@ -22,17 +22,21 @@ from .rows import add_rows, wide
 _ROWS_IN_A_BATCH = 256
 
 
-def _batches(expert_ids: Tensor, n_experts: int, expert_map: Tensor | None) -> Iterator[tuple[slice, Tensor, Spans]]:
+def _batches(
+    expert_ids: Tensor, n_experts: int, expert_map: Tensor | None, by_row: bool = False
+) -> Iterator[tuple[slice, Tensor, Spans]]:
     """Yield each batch's rows in the order of `route`, its slots, and its experts with their rows within it."""
     keys, slots = local_ids(expert_ids, n_experts, expert_map).flatten().sort(stable=True)
     experts, sizes = (part.tolist() for part in keys.unique_consecutive(return_counts=True))
     if experts and experts[0] < 0:
         experts, sizes, slots = experts[1:], sizes[1:], slots[sizes[0] :]
+    if by_row:
+        experts, sizes = keys[keys >= 0].tolist(), [1] * len(slots)
     start, height, spans = 0, 0, []
     for expert, size in zip(experts, sizes, strict=True):
         spans.append((expert, slice(height, height + size)))
         height += size
-        if height >= _ROWS_IN_A_BATCH or expert == experts[-1]:
+        if by_row or height >= _ROWS_IN_A_BATCH or expert == experts[-1]:
             yield slice(start, start + height), slots[start : start + height], spans
             start, height, spans = start + height, 0, []
 
@@ -46,20 +50,24 @@ def experts(
     expert_map: Tensor | None,
     gate: Gate,
     save: bool,
+    invariant: bool,
 ) -> tuple[Tensor, ...]:
     """Return the output, `[tokens, hidden]`, and the pre-activation: `[rows, 2 * inner]`, or no rows unless `save`.
 
-    With `save`, the rank-wide rows of each projection that has factors follow.
+    With `save`, the rank-wide rows of each projection that has factors follow. An `invariant` call takes one row at a
+    time, because PyTorch's matmuls order their sums by the row count.
     """
     out, scales = wide(x.new_empty(0)).new_zeros(x.shape), wide(weights).reshape(-1, 1)
     saved, end = x.new_empty((expert_ids.numel() if save else 0, up.shape[2])), 0
     factors = [up.low_rank, down.low_rank]
     if save:
         factors = [its and its._replace(rows=x.new_zeros((len(saved), its.a.shape[2]))) for its in factors]
-    for batch, slots, spans in _batches(expert_ids, up.shape[0], expert_map):
+    for batch, slots, spans in _batches(expert_ids, up.shape[0], expert_map, invariant):
         tokens, end = slots // expert_ids.shape[1], batch.stop
         rows = x.index_select(0, tokens)
-        pre = add_update(product(rows, up, spans, saved[batch] if save else None), rows, factors[0], spans, batch)
+        pre = add_update(product(rows, up, spans), rows, factors[0], spans, batch)
+        if save:
+            saved[batch] = pre
         hidden = apply_gate(wide(pre), gate).to(x.dtype)
         rows = add_update(product(hidden, down, spans), hidden, factors[1], spans, batch)
         add_rows(out, tokens, wide(rows).mul_(scales.index_select(0, slots)))

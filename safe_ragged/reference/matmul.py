@@ -105,3 +105,9 @@ def ragged_matmul_backward(
     for expert, span in spans if needs[1] or needs[2] else ():
         d_parameters.fill(_rows(x, gather, span), grad[span], [(expert, _ALL)])
     return d_rows, d_parameters.matrices, d_parameters.bias
+
+
+def invariant_linear(x: Tensor, projection: Projection) -> Tensor:
+    """All rows through the one matrix, each by itself and from memory of its own."""
+    rows = [product(x[i : i + 1].clone(), projection, [(0, _ALL)]) for i in range(len(x))]
+    return torch.cat([*rows, x.new_empty((0, projection.shape[2]))])

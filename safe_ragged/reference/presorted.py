@@ -22,7 +22,7 @@ def sorted_experts(
     x: Tensor, counts: Tensor, up: Projection, down: Projection, gate: Gate, save: bool
 ) -> tuple[Tensor, Tensor]:
     """Return the output, `[rows, hidden]`, and the pre-activation, as `experts` does."""
-    out, pre = experts(x, *_slots(x, counts), up, down, None, gate, save)
+    out, pre = experts(x, *_slots(x, counts), up, down, None, gate, save, False)
     return out, pre
 
 

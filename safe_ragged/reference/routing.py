@@ -71,9 +71,21 @@ def _in_best_groups(values: Tensor, groups: Groups) -> Tensor:
 
 
 def topk(
-    logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None, scale: float, groups: Groups | None
+    logits: Tensor,
+    k: int,
+    sigmoid: bool,
+    normalize: bool,
+    bias: Tensor | None,
+    scale: float,
+    groups: Groups | None,
+    invariant: bool,
 ) -> tuple[Tensor, Tensor]:
     """Return the weights and int32 ids of each token's best `k` experts, both `[tokens, k]`."""
+    if invariant and len(logits) > 1:  # PyTorch rounds the last elements of a tensor differently from the others
+        all_weights, all_ids = zip(
+            *(topk(row, k, sigmoid, normalize, bias, scale, groups, True) for row in logits.split(1)), strict=True
+        )
+        return torch.cat(all_weights), torch.cat(all_ids)
     values = wide(logits)
     ranking = values if bias is None else _biased_scores(values, sigmoid, bias)
     if groups is None:
@@ -89,7 +101,7 @@ def topk_route(
     logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None, scale: float, groups: Groups | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the results of `topk`, then those of `route`."""
-    weights, ids = topk(logits, k, sigmoid, normalize, bias, scale, groups)
+    weights, ids = topk(logits, k, sigmoid, normalize, bias, scale, groups, False)
     return weights, ids, *route(ids, logits.shape[1], None)
 
 

@@ -168,7 +168,7 @@ def test_an_exported_program_has_gradients(device):
 def test_the_operator_keeps_its_contract(device, sides):
     ids, inputs = torch.randint(-1, 4, (20, 2), device=device), inputs_with_factors(device, torch.float32)
     leaves = [t.requires_grad_() if i < 6 or sides[(i - 6) // 2] else None for i, t in enumerate(inputs)]
-    options = *[None] * 5, "dense", "dense", 2.0, 3.0, "swiglu", 0.0, 0.0, True
+    options = *[None] * 5, "dense", "dense", 2.0, 3.0, "swiglu", 0.0, 0.0, False, True
     torch.library.opcheck(torch.ops.safe_ragged.adapted_experts, (*leaves, ids, *options))
 
 

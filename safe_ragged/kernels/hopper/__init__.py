@@ -10,7 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ...formats import Gate
+from ...formats import MAX_HOPPER_SLOTS, Gate
 from ...weights import Projection
 from ..runtime import hardware, is_aligned, suits_tma
 
@@ -40,7 +40,7 @@ def _reads(projection: Projection, dtype: torch.dtype) -> bool:
 def suits(x: Tensor, expert_ids: Tensor, up: Projection, down: Projection, gate: Gate) -> bool:
     if up.scales is None or not IS_KNOWN_RELEASE or hardware(x).table != "sm90" or x.element_size() != 2:
         return False
-    if not (0 < expert_ids.numel() <= 2**19 and expert_ids.shape[1] <= 32) or gate.n_parts != 2:
+    if not (0 < expert_ids.numel() <= MAX_HOPPER_SLOTS and expert_ids.shape[1] <= 32) or gate.n_parts != 2:
         return False
     # The gate's epilogue writes what the projection down reads, and a scale of FP8 covers one side of a tile.
     if (up.format.name == "fp8" or down.format.name == "fp8") and (up.format is not down.format or gate.interleaved):

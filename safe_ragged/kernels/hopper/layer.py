@@ -52,8 +52,9 @@ def experts(
     down: Projection,
     expert_map: Tensor | None,
     gate: Gate,
+    invariant: bool,
 ) -> Tensor:
-    steps, sorts = ((up, gate), (down, None)), needs_sort(expert_ids, up)
+    steps, sorts = ((up, gate), (down, None)), needs_sort(expert_ids, up) or (invariant and up.format.name == "fp8")
     if up.format.name == "fp8" and not sorts:
         rows = x
         for projection, its_gate in steps:

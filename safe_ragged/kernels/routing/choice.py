@@ -133,8 +133,9 @@ def _row_tiles(n_tokens: int, padded_experts: int) -> tuple[int, int]:
     return tokens, min(max(tokens * padded_experts // 512, 1), 16)
 
 
-def launch_topk(choice: Choice) -> None:
-    tokens, warps = _row_tiles(choice.n_tokens, choice.padded_experts)
+def launch_topk(choice: Choice, invariant: bool = False) -> None:
+    """A row's layout in registers orders its sums, so an `invariant` call keeps that of one token."""
+    tokens, warps = _row_tiles(1 if invariant else choice.n_tokens, choice.padded_experts)
     launch(
         topk_kernel, (cdiv(choice.n_tokens, tokens), 1), *choice.arguments,
         TOKENS=tokens, **choice.constants, follows=False, num_warps=warps,
@@ -143,11 +144,18 @@ def launch_topk(choice: Choice) -> None:
 
 @replayed
 def topk(
-    logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None, scale: float, groups: Groups | None
+    logits: Tensor,
+    k: int,
+    sigmoid: bool,
+    normalize: bool,
+    bias: Tensor | None,
+    scale: float,
+    groups: Groups | None,
+    invariant: bool,
 ) -> tuple[Tensor, Tensor]:
     """Return the weights and int32 ids of each token's best `k` experts, both `[tokens, k]`."""
     choice = new_choice(logits, k, sigmoid, normalize, bias, scale, groups)
-    launch_topk(choice)
+    launch_topk(choice, invariant)
     return choice.weights, choice.ids
 
 
