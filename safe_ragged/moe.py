@@ -18,6 +18,7 @@ from .fused import fused_experts
 from .matmul import project
 from .metadata import RaggedTensorMetadata
 from .reference.gates import apply_gate, gate_apart
+from .reference.rows import wide
 from .routing import check_route_arguments, route
 from .weights import DENSE, LoRA, Projection, QuantizedWeights, check_lora, check_projection
 
@@ -95,7 +96,7 @@ def _project(x: Tensor, projection: Projection, metadata: RaggedTensorMetadata, 
     if projection.low_rank is None:
         return out
     a, b, scale, _ = projection.low_rank
-    narrow = project(x, Projection(_in_dtype_of(x, a * scale), None, DENSE), metadata, *indices)
+    narrow = project(x, Projection(_in_dtype_of(x, wide(a) * scale), None, DENSE), metadata, *indices)
     return out + project(narrow, Projection(_in_dtype_of(x, b), None, DENSE), metadata)
 
 

@@ -15,7 +15,7 @@ from ..checks import check_devices, check_size, check_tensor, floats_for
 class LoRA:
     """An adapter that adds `scale * (rows @ a[e]) @ b[e]` to the product of expert `e`, and is never merged into it.
 
-    The factors may have any strides and any floating-point dtype. They are multiplied in the dtype of `x`.
+    The factors may have any strides, and any dtype that `x` could have. They are multiplied in the dtype of `x`.
 
     Attributes:
         a: `[experts, in, rank]`.

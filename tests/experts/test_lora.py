@@ -118,6 +118,13 @@ def test_the_gate_and_the_linear_half_have_their_own_factors(target):
         assert moe_experts(x, ids, x, w_up, one, lora_up=lora_up).item() == pytest.approx(2.1932, abs=1e-4)
 
 
+@pytest.mark.parametrize("activation", ["relu2", torch.relu])
+def test_the_scale_is_not_rounded_to_the_factors_dtype(activation):
+    one, ids = torch.ones(1, 1, 1), torch.zeros(1, 1, dtype=torch.int32)
+    lora = LoRA(one.bfloat16(), one.bfloat16(), 5 / 3)
+    assert moe_experts(one[0], ids, one[0], one, 0 * one, activation=activation, lora_down=lora) == torch.tensor(5 / 3)
+
+
 @pytest.mark.parametrize(("weight", "loss_scale"), [(1e-5, 1024), (2**-10, 2**13)])
 def test_float16_gradients_keep_the_range_of_a_loop(target, weight, loss_scale):
     ids, inputs = torch.randint(0, 4, (20, 2), device=target.device), inputs_with_factors(target.device, torch.float16)
