@@ -14,17 +14,20 @@ from transformers import modeling_utils
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from .experts import NAME, forward
+from .experts import NAME, OPTIONS, forward
 from .fp8 import fp8_forward
 from .quantizers import get_hf_quantizer
 
 __all__ = ["register"]
 
 
-def register() -> None:
-    """Make `experts_implementation="safe_ragged"` known to transformers. A second call changes nothing.
+def register(*, batch_invariant: bool | None = None) -> None:
+    """Make `experts_implementation="safe_ragged"` known to transformers. It may be called again.
 
     A load that asks for it keeps a checkpoint's MXFP4, FP8 or int4 experts packed. Other loads are left alone.
+
+    Args:
+        batch_invariant: Set that option of `moe_experts` for the experts of all models. It starts as False.
 
     >>> import torch
     >>> from transformers import AutoModelForCausalLM, MixtralConfig
@@ -34,6 +37,8 @@ def register() -> None:
     >>> tuple(model(torch.tensor([[1, 2, 3]])).logits.shape)
     (1, 3, 10)
     """
+    if batch_invariant is not None:
+        OPTIONS["batch_invariant"] = bool(batch_invariant)
     ALL_EXPERTS_FUNCTIONS.register(NAME, forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, fp8_forward)
     # A registered quantizer cannot do this: it decides whether to dequantise before it learns what the load asked for.

@@ -20,6 +20,8 @@ from ..routing import route
 from ..weights import LoRA, QuantizedWeights
 
 NAME = "safe_ragged"
+# What `register` has set. Dynamo guards on it, so a compiled model follows a change.
+OPTIONS: dict[str, Any] = {"batch_invariant": False}
 
 
 def _is_clamped_swiglu(apply_gate: Callable[[Any, Tensor], Tensor]) -> bool:
@@ -157,4 +159,4 @@ def forward(
         x = x.to(dtype)
     norm = norm_after(experts, top_k_index, w_up.shape[0])
     arguments = x, top_k_index, top_k_weights, w_up, w_down, b_up, b_down, _activation(experts)
-    return run_experts(*arguments, after=norm, lora_up=lora_up, lora_down=lora_down).to(hidden_states.dtype)
+    return run_experts(*arguments, after=norm, lora_up=lora_up, lora_down=lora_down, **OPTIONS).to(hidden_states.dtype)

@@ -16,7 +16,7 @@ from ..moe import run_experts
 from ..routing import route
 from ..weights import LoRA, QuantizedWeights
 from ..weights.formats import E4M3_MAX
-from .experts import experts_of_rows, fused_name, norm_after, up_name, without_gate
+from .experts import OPTIONS, experts_of_rows, fused_name, norm_after, up_name, without_gate
 from .linear import add_bias, grouped_linear
 
 _GATE = FP8Experts._apply_gate
@@ -120,10 +120,14 @@ def fp8_forward(
     w_up, w_down = fp8_weights(experts, up_name(experts)), fp8_weights(experts, "down_proj")
     routed = hidden_states, top_k_index, top_k_weights
     if experts.activation_scheme == "static":
+        if OPTIONS["batch_invariant"]:
+            raise ValueError(
+                "batch_invariant: expected the dynamic activation_scheme, which is fused, got the static one"
+            )
         return _static_forward(experts, *routed, (w_up, lora_up), (w_down, lora_down))
     norm = norm_after(experts, top_k_index, w_up.shape[0])
     arguments = *routed, w_up, w_down, None, None, _activation(experts)
-    return run_experts(*arguments, after=norm, lora_up=lora_up, lora_down=lora_down).to(hidden_states.dtype)
+    return run_experts(*arguments, after=norm, lora_up=lora_up, lora_down=lora_down, **OPTIONS).to(hidden_states.dtype)
 
 
 def _linear(module: Any, x: Tensor, n_groups: int) -> Tensor:

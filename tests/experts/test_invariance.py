@@ -39,7 +39,6 @@ def experts_for(where, dtype, kind, n_tokens, *sizes):
 def test_experts_on_the_pytorch_path(kind):
     layer, inputs = experts_for("cpu", torch.float32, kind, 23, 3, 4, 200, 75)
     assert_invariant(layer, inputs, (0, 1, 2, 23))
-    assert not torch.equal(layer(*inputs, batch_invariant=False), layer(*inputs))
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM, CompileConfig
 
 from safe_ragged.transformers import register
+from safe_ragged.transformers.experts import OPTIONS
 from tests.support.manual import run_examples
 from tests.support.models import FAMILIES, OperatorLog, assert_same, output_and_gradients, small_model, token_ids
 
@@ -37,6 +38,19 @@ def test_logits_and_gradients_in_one_graph(family, device):
     model, ids, expected = switched(family, device)
     backend = "inductor" if device == "cuda" or family == "granitemoe" else "aot_eager"
     assert_same(output_and_gradients(model, ids, torch.compile(model, fullgraph=True, backend=backend)), expected)
+
+
+def test_batch_invariance_follows_register_in_a_compiled_model(monkeypatch):
+    monkeypatch.setitem(OPTIONS, "batch_invariant", False)
+    model = small_model("mixtral")
+    model.set_experts_implementation("safe_ragged")
+    experts = torch.compile(model.model.layers[0].mlp.experts, fullgraph=True, backend="eager")
+    inputs = torch.randn(40, model.config.hidden_size), torch.randint(4, (40, 2)), torch.rand(40, 2)
+    experts(*inputs)
+    register(batch_invariant=True)
+    register()
+    alone = [experts(*(tensor[i : i + 1].clone() for tensor in inputs)) for i in range(8)]
+    assert torch.equal(experts(*inputs)[:8], torch.cat(alone))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
