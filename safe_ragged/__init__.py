@@ -1,6 +1,6 @@
 """A Mixture-of-Experts layer for one `torch.compile` graph: ragged metadata, routing and expert kernels.
 
-The names in `__all__` here, in `safe_ragged.compat`, `safe_ragged.distributed` and
+The names in `__all__` here, in `safe_ragged.compat`, `safe_ragged.distributed`, `safe_ragged.peft` and
 `safe_ragged.transformers` are the public surface.
 """
 
@@ -20,6 +20,7 @@ from .metadata import (
 from .moe import moe_experts
 from .presorted import sorted_experts
 from .routing import Routing, route, topk_route
+from .warming import warm_up
 from .weights import LoRA, QuantizedWeights, quantize
 
 __version__ = "0.1.0"
@@ -43,5 +44,6 @@ __all__ = [
     "route",
     "sorted_experts",
     "topk_route",
+    "warm_up",
     "weighted_sum",
 ]

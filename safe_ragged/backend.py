@@ -6,6 +6,7 @@ import functools
 import hashlib
 import importlib
 import os
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -127,6 +128,9 @@ class Backend(Protocol):
         gate: Gate,
         needs: tuple[bool, ...],
     ) -> Gradients: ...
+
+    def warm_up(self, calls: Mapping[Callable[[int], object], Hashable], max_tokens: int) -> None:
+        """Prepare for each call, which takes a token count, at all counts up to `max_tokens`."""
 
 
 def _load_kernels() -> Backend | None:

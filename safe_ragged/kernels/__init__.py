@@ -20,6 +20,7 @@ from .presorted import sorted_experts, sorted_experts_backward
 from .routing import route, topk_route
 from .routing.choice import topk, topk_backward
 from .rows import combine, slot_dots, spread, sum_into_sources
+from .warming import warm_up
 
 NAME = "triton"
 
@@ -42,4 +43,5 @@ __all__ = [
     "topk",
     "topk_backward",
     "topk_route",
+    "warm_up",
 ]

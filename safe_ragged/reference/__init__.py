@@ -1,5 +1,7 @@
 """The PyTorch back end, for any device."""
 
+from collections.abc import Callable, Hashable, Mapping
+
 from .fused import experts, experts_backward
 from .matmul import invariant_linear, ragged_matmul, ragged_matmul_backward
 from .metadata import make_metadata, remap_metadata
@@ -28,4 +30,9 @@ __all__ = [
     "topk",
     "topk_backward",
     "topk_route",
+    "warm_up",
 ]
+
+
+def warm_up(calls: Mapping[Callable[[int], object], Hashable], max_tokens: int) -> None:
+    """PyTorch's own kernels come compiled."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from .device import enter_context, hardware
 from .late import Late, now
 from .plans import Launched, describe
 from .stand_ins import StandIn, dense_strides
+
+requests: ContextVar[list[Any] | None] = ContextVar("requests", default=None)
+"""While this holds a list, a launch only compiles its kernel and adds it there, and every result is zeros."""
 
 
 def cdiv(value: int, divisor: int) -> int:
@@ -38,7 +42,8 @@ def empty(
     dtype, strides = dtype or like.dtype, strides or dense_strides(shape)
     if isinstance(like, StandIn):
         return like.allocate(tuple(shape), tuple(strides), dtype)
-    return torch.empty_strided(shape, strides, dtype=dtype, device=like.device)
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=like.device)
+    return tensor if requests.get() is None else tensor.zero_()
 
 
 def map_tuple(function: Callable[[Any], Any], items: Any) -> Any:
@@ -85,6 +90,9 @@ def launch(kernel: Any, grid: tuple[int, int], *arguments: Any, follows: bool = 
     constants = {name: int(value) if type(value) is Late else value for name, value in constants.items()}
     tensor = output.whole if isinstance(output, StandIn) else output
     with torch.cuda.device_of(tensor):
+        if (requested := requests.get()) is not None:
+            requested.append(kernel.warmup(*present(arguments), grid=grid, **constants))
+            return
         enter_context(tensor)
         binary = _compile_and_run(kernel, present(grid), present(arguments), constants)
     if isinstance(output, StandIn):

@@ -18,7 +18,7 @@ from ...formats import CACHED_PLANS, PLAIN_TYPES
 from ...weights import FORMATS, Format
 from . import triton_private
 from .device import enter_context
-from .launching import map_tuple
+from .launching import map_tuple, requests
 from .plans import Plan, Run, is_complete, refusal, write_plan
 from .stand_ins import Memory, Recording, StandIn
 
@@ -114,7 +114,7 @@ def replayed(launcher: _Launcher) -> _Launcher:
         first = arguments[0]
         facts: list[Any] = [launcher]
         addresses: list[int] = []
-        if not is_direct(first) or not _inspect(arguments, facts, addresses):
+        if not is_direct(first) or requests.get() is not None or not _inspect(arguments, facts, addresses):
             return launcher(*arguments)
         if first.dtype is torch.float32:
             facts.append(torch.backends.cuda.matmul.fp32_precision)

@@ -1,0 +1,54 @@
+"""Find the kernels that calls need at any token count, and compile them in parallel."""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import triton
+
+from .runtime.launching import requests
+
+Call = Callable[[int], object]
+Kernels = Callable[[int], tuple[int, ...]]
+
+
+def _kernels(call: Call, n_tokens: int) -> tuple[int, ...]:
+    """Start to compile what the call would launch, and identify that."""
+    kernels: list[object] = []
+    token = requests.set(kernels)
+    try:
+        call(n_tokens)
+    finally:
+        requests.reset(token)
+    return tuple(map(id, kernels))
+
+
+def _bisect(kernels: Kernels, low: int, high: int) -> list[int]:
+    """The counts above `low` at which the kernels change."""
+    if kernels(low) == kernels(high):
+        return []
+    middle = (low + high) // 2
+    return [high] if middle == low else _bisect(kernels, low, middle) + _bisect(kernels, middle, high)
+
+
+def _changes(kernels: Kernels, max_tokens: int) -> list[int]:
+    """Kernels follow buckets of the count. Two buckets may share them, so no bisection spans a whole one."""
+    counts = [1]
+    while counts[-1] < max_tokens:
+        counts.append(min(counts[-1] + 1 + counts[-1] // 2, max_tokens))
+    return [1, *(count for low, high in itertools.pairwise(counts) for count in _bisect(kernels, low, high))]
+
+
+def warm_up(calls: Mapping[Call, Hashable], max_tokens: int) -> None:
+    """Of the calls that have the same value, and the same kernels at both ends of the range, one stands for all."""
+    counts: dict[Hashable, tuple[Call, list[int]]] = {}
+    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+        for call, geometry in calls.items():
+            kernels = functools.cache(functools.partial(_kernels, call))
+            if (kind := (geometry, kernels(1), kernels(max_tokens))) not in counts:
+                counts[kind] = call, _changes(kernels, max_tokens)
+    # Only a launch loads a kernel, and lets Triton 3.6 build its launcher.
+    for call, its_counts in counts.values():
+        for n_tokens in its_counts:
+            call(n_tokens)

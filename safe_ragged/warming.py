@@ -1,0 +1,77 @@
+"""Compile a model's kernels before its first request."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .backend import backend_for
+from .checks import check_count
+from .formats import MAX_ROWS
+from .layer import MoE
+from .weights import LoRA
+
+Example = tuple[nn.Module, tuple[Tensor, ...], dict[str, Any]]
+"""A module and the arguments of its `forward`. The positional ones have a row for each token."""
+
+
+def _example_of(layer: MoE) -> Example:
+    if layer.exchange is not None:
+        raise ValueError("model: expected no layer under shard_experts, whose row counts depend on the other ranks")
+    like = layer.w_up if isinstance(layer.w_up, Tensor) else next(layer.router.parameters())
+    return layer, (like.new_zeros(1, layer.hidden, requires_grad=True),), {"return_routed": True}
+
+
+def _examples(model: nn.Module, backward: bool) -> list[Example]:
+    examples = [_example_of(module) for module in model.modules() if isinstance(module, MoE)]
+    if not examples and hasattr(model, "dummy_inputs"):
+        from .transformers.calls import examples_of
+
+        with torch.set_grad_enabled(backward):
+            examples = examples_of(model)
+    if not examples:
+        expected = 'a module that holds a MoE, or a transformers model with experts_implementation="safe_ragged"'
+        raise ValueError(f"model: expected {expected}, got a {type(model).__name__} with neither")
+    return examples
+
+
+def _call(example: Example, backward: bool, n_tokens: int) -> None:
+    module, inputs, options = example
+    inputs = tuple(t.new_zeros(n_tokens, *t.shape[1:], requires_grad=t.requires_grad) for t in inputs)
+    with torch.no_grad():
+        module.forward(*inputs, **options)
+    factors = [factor for lora in options.values() if isinstance(lora, LoRA) for factor in (lora.a, lora.b)]
+    if backward and (leaves := [t for t in (*inputs, *module.parameters(), *factors) if t.requires_grad]):
+        # The backward pass must stay in this thread, which alone knows whether to launch or only to compile.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            result = module.forward(*inputs, **options)
+            out = result[0] if isinstance(result, tuple) else result
+            torch.autograd.grad(out, leaves, torch.zeros_like(out), allow_unused=True)
+
+
+def warm_up(model: nn.Module, max_tokens: int, *, backward: bool = False) -> None:
+    """Compile, in parallel, every kernel of ours that `model` needs for 1 to `max_tokens` tokens in a call.
+
+    Call it once the model is on its device, and under the autocast that it will run with. It changes no parameter or
+    gradient. On the PyTorch path there is nothing to compile.
+
+    Args:
+        model: A `MoE`, a module that holds some, or a transformers model with `experts_implementation="safe_ragged"`.
+        max_tokens: The most tokens in one call, over the whole batch. The layers run once at about that size.
+        backward: Also compile for calls with gradients, and for their backward pass.
+
+    >>> warm_up(MoE(hidden=16, inner=8, n_experts=4, k=2), max_tokens=512)
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+    max_tokens = check_count("max_tokens", max_tokens, 1, MAX_ROWS)
+    calls: dict[Any, dict[Any, Any]] = {}
+    for example in _examples(model, backward):
+        module, (x, *_), _ = example
+        geometry = tuple(tensor.shape for tensor in (*module.parameters(), *module.buffers()))
+        calls.setdefault(backend_for(x), {})[partial(_call, example, backward)] = geometry
+    for backend, its_calls in calls.items():
+        backend.warm_up(its_calls, max_tokens)
