@@ -1,22 +1,19 @@
 """Hopper's Gluon kernels. Without such a GPU they are only compiled."""
 
-import re
-import subprocess
-
 import pytest
 import torch
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
-from safe_ragged import QuantizedWeights, moe_experts, quantize  # noqa: E402
-from safe_ragged.formats import Gate  # noqa: E402
-from safe_ragged.kernels import hopper  # noqa: E402
-from safe_ragged.kernels.runtime import device, replay  # noqa: E402
-from safe_ragged.weights import check_projection  # noqa: E402
-from tests.conftest import poisoned_memory  # noqa: E402
-from tests.support.accuracy import error  # noqa: E402
-from tests.support.ahead_of_time import compile_only  # noqa: E402
-from tests.support.layers import ACTIVATIONS, layer_inputs  # noqa: E402
+from safe_ragged import QuantizedWeights, moe_experts, quantize
+from safe_ragged.formats import Gate
+from safe_ragged.kernels import hopper
+from safe_ragged.kernels.runtime import device, replay
+from safe_ragged.weights import check_projection
+from tests.conftest import poisoned_memory
+from tests.support.accuracy import error
+from tests.support.ahead_of_time import compile_only, registers_and_stack
+from tests.support.layers import ACTIVATIONS, layer_inputs
 
 pytestmark = pytest.mark.skipif(not hopper.IS_KNOWN_RELEASE, reason="needs a Triton that the kernels know")
 on_hopper = pytest.mark.skipif(
@@ -119,7 +116,7 @@ def test_every_code_and_scale_is_decoded_exactly(name):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_kernels_compile_and_fit(kind, tmp_path):
+def test_the_kernels_compile_and_fit(kind):
     """No more than a few scalars may spill, and programs must share an SM as their tiles say."""
     with compile_only("sm_90") as compiled:
         for n_tokens in TOKEN_COUNTS if kind == "mxfp4" else TOKEN_COUNTS[::4]:
@@ -127,10 +124,7 @@ def test_the_kernels_compile_and_fit(kind, tmp_path):
     matmuls = [kernel for kernel in compiled if kernel.name == "hopper_matmul_kernel"]
     assert matmuls and not {"matmul_kernel", "batch_matmul_kernel"} & {kernel.name for kernel in compiled}
     for kernel in matmuls:
-        (tmp_path / "cubin").write_bytes(kernel.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "cubin"]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+        registers, stack = registers_and_stack(kernel)
         programs = 2**16 // (registers * 32 * kernel.metadata.num_warps)
         assert stack <= 16 and programs * (kernel.metadata.shared + 1024) <= 228 * 1024
 

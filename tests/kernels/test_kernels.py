@@ -15,7 +15,7 @@ from safe_ragged.kernels.decoding import few_tokens, small_batch  # noqa: E402
 from safe_ragged.kernels.gemm import ragged, tiles  # noqa: E402
 from safe_ragged.kernels.gemm.weight_grad import weight_grad  # noqa: E402
 from safe_ragged.weights import Projection  # noqa: E402
-from tests.support.ahead_of_time import GPUS, compile_only  # noqa: E402
+from tests.support.ahead_of_time import GPUS, compile_only, registers_and_stack  # noqa: E402
 
 
 def all_kernel_names():
@@ -79,6 +79,18 @@ def test_a_kernel_beside_a_matmul_reads_past_l1_and_waits_last():
     for _, code in beside:
         assert code.count("ld.global") == code.count("ld.global.cg") and "launch_dependents" not in code
         assert code.rfind("st.global") < code.find("griddepcontrol.wait")
+
+
+def test_kernels_whose_layouts_are_fragile_do_not_spill():
+    """Remap of many slices, and the flattened loop that loads untransposed matrices without TMA."""
+    x, ids = torch.zeros(80, 2048, dtype=torch.bfloat16), torch.zeros(80, 1, dtype=torch.int32)
+    with compile_only("sm_90") as compiled:
+        metadata = safe_ragged.make_ragged_tensor_metadata(torch.zeros(1024, dtype=torch.int32), 4096)
+        safe_ragged.remap_ragged_tensor_metadata(metadata, torch.arange(1024))
+        w_up, w_down = x.new_zeros(1, 2048, 1536), x.new_zeros(1, 768, 2048)
+        safe_ragged.moe_experts(x, ids, x.new_zeros(80, 1), w_up, w_down)
+    assert {"remap_kernel", "matmul_kernel"} <= {kernel.name for kernel in compiled}
+    assert [kernel.name for kernel in compiled if registers_and_stack(kernel)[1]] == []
 
 
 def test_row_counts_cause_no_compilation():

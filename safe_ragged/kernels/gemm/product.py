@@ -12,6 +12,7 @@ from ...weights import Projection
 from .gates import output_width, pairing_of
 from .operands import multiply, precision
 from .packed import packing_of
+from .stacks import column_pointers
 from .tiles import Tiles
 from .weights import copy_tile, kernel_weights, load_bias, load_tile, weight_columns, weight_descriptor
 
@@ -65,6 +66,7 @@ def tile_product(
         Rows = X + sources.to(tl.int64)[:, None] * x_row_stride
     if Matrices is None:
         columns, is_column = weight_columns(n, n_out, BN, PAIRING)
+        Columns = column_pointers(w.matrices, expert, columns[None, :])
 
     total = tl.zeros([BM, W_BN], tl.float32)
     second = tl.zeros([BM, W_BN], tl.float32)
@@ -77,7 +79,9 @@ def tile_product(
         else:
             x = tl.load(Rows + ks.to(tl.int64)[None, :] * x_k_stride, is_row[:, None] & is_k[None, :], other=0)
         if Matrices is None:
-            tile = load_tile(w, expert, k, ks, is_k, n, columns, is_column, n_in, n_out, x.dtype, EVEN_K, PACKING)
+            tile = load_tile(
+                w, Columns, expert, k, ks, is_k, n, columns, is_column, n_in, n_out, x.dtype, EVEN_K, PACKING
+            )
         else:
             tile = copy_tile(Matrices, expert, k, 2 * n if PAIRING == "interleaved" else n, K_MAJOR)
         if TWO_PRODUCTS:

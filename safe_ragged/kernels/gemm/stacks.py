@@ -17,7 +17,12 @@ class Stack(NamedTuple):
 
 
 @triton.jit
+def column_pointers(stack, expert, columns):
+    """To input 0 of `columns`, which is 64-bit."""
+    return stack.start + expert.to(tl.int64) * stack.expert_stride + columns * stack.n_stride
+
+
+@triton.jit
 def load_stack(stack, expert, ks, columns, mask):
-    """The elements at indices that broadcast together, and 0 where `mask` is false. `columns` is 64-bit."""
-    Columns = stack.start + expert.to(tl.int64) * stack.expert_stride + columns * stack.n_stride
-    return tl.load(Columns + ks.to(tl.int64) * stack.k_stride, mask=mask, other=0)
+    """The elements at indices that broadcast together, and 0 where `mask` is false."""
+    return tl.load(column_pointers(stack, expert, columns) + ks.to(tl.int64) * stack.k_stride, mask=mask, other=0)

@@ -79,12 +79,16 @@ def weight_columns(n, n_out, BN: tl.constexpr, PAIRING: tl.constexpr):
 
 @triton.jit
 def load_tile(
-    w, expert, k, ks, is_k, n, columns, is_column, n_in, n_out, DTYPE: tl.constexpr, EVEN_K: tl.constexpr,
+    w, Columns, expert, k, ks, is_k, n, columns, is_column, n_in, n_out, DTYPE: tl.constexpr, EVEN_K: tl.constexpr,
     PACKING: tl.constexpr,
 ):  # fmt: skip
-    """`[BK, BN]` of the matrices: the steps `ks`, which start at `k`, of the `weight_columns` of `n`."""
+    """`[BK, BN]` of the matrices: the steps `ks`, which start at `k`, of the `weight_columns` of `n`.
+
+    `Columns` are their `column_pointers`, from before the loop. Otherwise a flattened loop would load single elements.
+    """
     if PACKING is None:
-        tile = load_stack(w.matrices, expert, ks[:, None], columns[None, :], is_k[:, None] & is_column[None, :])
+        exists = is_k[:, None] & is_column[None, :]
+        tile = tl.load(Columns + ks.to(tl.int64)[:, None] * w.matrices.k_stride, mask=exists, other=0)
     else:
         if PACKING.transposed:
             tile = unpack(w, expert, ks.to(tl.int64), is_k, n, n_out, columns.shape[0], PACKING).to(DTYPE)

@@ -97,8 +97,9 @@ def remap_kernel(
         worker = (i - n_slices) * n_parts + part
         if worker == 0:
             end_slices(base, n_slices, -1)
-            end_block_offs(base, level, n_slices, tl.where(count_at == n_slices, starts, -1))
-            write_block_offs(base, level, count_at, starts, count_at < n_slices)
+            # Only padding. If `starts` went into this wide store, Triton would sum it in that layout, and spill.
+            end_block_offs(base, level, tl.maximum(n_slices, count_at + 1), -1)
+            write_block_offs(base, level, count_at, starts, True)
         write_tails(base, level, starts, worker, (tl.num_programs(0) - n_slices) * n_parts, WIDTH)
 
 

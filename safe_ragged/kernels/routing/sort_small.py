@@ -60,7 +60,7 @@ def _sort(
             end_block_offs(base, role - 1, n_experts, total)
             for block in range(tl.max(counts, 0)):
                 write_entries(base, role - 1, starts, block, bins, block < counts)
-            write_tails(base, role - 1, total, 0, 1, 256)
+            write_tails(base, role - 1, total, 0, 1, BINS)
     else:
         lanes = tl.arange(0, LANES)
         is_slot = (lanes % LANES_PER_TOKEN < K) & (lanes // LANES_PER_TOKEN * K + lanes % LANES_PER_TOKEN < n_slots)
