@@ -73,6 +73,14 @@ def test_values_and_gradients(target, dtype, activation, ranks, n_tokens):
     assert all(map(torch.equal, first, second)) and not any(gradient[3].any() for gradient in first[7:])
 
 
+@pytest.mark.sanitize
+def test_more_experts_than_a_tile_of_pefts_layout_holds(kernels):
+    ids = kernels.tensor([[0, 63], [64, 65]], torch.int64)
+    inputs = inputs_with_factors(kernels.device, torch.float32, (2, 1), n_tokens=2, n_experts=66, hidden=16, inner=8)
+    got, expected = (outputs_and_gradients(layer(ids), inputs, inputs[0]) for layer in (ours, loop))
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("n_tokens", "ranks", "transposed"), [(300, (16, 256), False), (4096, (16, 16), True)])
 def test_model_sizes(n_tokens, ranks, transposed):

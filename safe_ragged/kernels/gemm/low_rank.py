@@ -20,23 +20,35 @@ from .weight_grad import empty_like, launch_weight_grad
 
 
 @triton.jit
-def stage_factor_kernel(Out, factor, scale, rank, width, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
-    """Neighbouring programs take neighbouring experts, which in PEFT's layout share their sectors of memory."""
+def copy_factor_kernel(
+    Out, out_expert_stride, out_rank_stride, out_column_stride, factor, scale, n_experts, rank, width,
+    EXPERTS: tl.constexpr, RANKS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     await_inputs(OVERLAP)
-    expert, columns = tl.program_id(0), (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]).to(tl.int64)
-    for first in range(0, rank, 16):
-        ranks = first + tl.arange(0, 16)[:, None]
-        exists = (ranks < rank) & (columns < width)
-        tile = load_stack(factor, expert, ranks, columns, exists).to(tl.float32) * scale
-        tl.store(Out + (expert.to(tl.int64) * rank + ranks) * width + columns, tile, mask=exists)
+    n_groups = tl.cdiv(n_experts, EXPERTS)
+    experts = (tl.program_id(0) % n_groups * EXPERTS + tl.arange(0, EXPERTS)[:, None, None]).to(tl.int64)
+    ranks = (tl.program_id(0) // n_groups * RANKS + tl.arange(0, RANKS)[None, :, None]).to(tl.int64)
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]).to(tl.int64)
+    exists = (experts < n_experts) & (ranks < rank) & (columns < width)
+    tile = load_stack(factor, experts, ranks, columns, exists).to(tl.float32) * scale
+    tl.store(Out + experts * out_expert_stride + ranks * out_rank_stride + columns * out_column_stride, tile, exists)
 
 
-def _staged(factor: Tensor, scale: float, x: Tensor) -> Tensor:
-    """A dense copy of `[experts, rank, width]` in the dtype of `x`. Matmuls read it with wide loads at any rank."""
-    (n_experts, rank, width), out = factor.shape, empty(x, factor.shape)
+def _has_experts_last(factor: Tensor) -> bool:
+    """As PEFT stores B. A program for one expert would use a single element of each sector of memory."""
+    return factor.stride(0) == 1 and factor.shape[0] > 1
+
+
+def _copy(out: Tensor, factor: Tensor, scale: float) -> Tensor:
+    """Write `factor * scale`, `[experts, rank, width]`, to `out`."""
+    (n_experts, rank, width), experts, ranks, columns = factor.shape, 1, 16, 256
+    if _has_experts_last(factor) or _has_experts_last(out):
+        experts = min(power_of_two(n_experts), 64)
+        ranks, columns = 64 // experts, 64
     launch(
-        stage_factor_kernel, (n_experts, cdiv(width, 256)), out, Stack(factor, *factor.stride()), scale, rank, width,
-        BLOCK=256, num_warps=4,
+        copy_factor_kernel, (cdiv(n_experts, experts) * cdiv(rank, ranks), cdiv(width, columns)), out, *out.stride(),
+        Stack(factor, *factor.stride()), scale, *factor.shape,
+        EXPERTS=experts, RANKS=ranks, COLUMNS=columns, num_warps=4,
     )  # fmt: skip
     return out
 
@@ -60,7 +72,8 @@ def update(
     if low_rank is None:
         return None
     first, second = (low_rank.b, low_rank.a.mT) if transposed else (low_rank.a.mT, low_rank.b)
-    first, second = _staged(first, low_rank.scale, x), _staged(second, 1.0, x)
+    # Dense copies in the dtype of `x`, which matmuls read with wide loads at any rank.
+    first, second = _copy(empty(x, first.shape), first, low_rank.scale), _copy(empty(x, second.shape), second, 1.0)
     (n_experts, rank, _), n_rows = first.shape, (x if gather is None else gather).shape[0]
     tiles = _narrow_tiles(16 if n_rows <= 24 * n_experts else 64, rank, 128, x)
     return Update(
@@ -96,6 +109,7 @@ def factor_gradient(
     x: Tensor, gather: Tensor | None, narrow: Tensor, slices: Slices, factor: Tensor, *, transposed: bool = False
 ) -> Tensor:
     """`x[gather][slice].T @ narrow[slice]` for each slice, or that `transposed`, as the gradient of `factor`."""
-    out, tiles = empty_like(factor), _narrow_tiles(128, int(narrow.shape[1]), 64, narrow)
+    is_copied, tiles = _has_experts_last(factor), _narrow_tiles(128, int(narrow.shape[1]), 64, narrow)
+    out = empty(factor, factor.shape) if is_copied else empty_like(factor)
     launch_weight_grad(out.mT if transposed else out, x, gather, narrow, slices, tiles)
-    return out
+    return _copy(empty_like(factor), out, 1.0) if is_copied else out
