@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .backend import backend_for
 from .checks import FLOATS, check_devices, check_size, check_tensor, floats_for
@@ -25,7 +26,9 @@ def fill_unused(rows: Tensor, is_kept: Tensor) -> Tensor:
     Their gradient is 0, but on a row of zeros a norm's derivative is NaN, and would reach the function's parameters.
     """
     ramp = 0.25 + torch.arange(rows.shape[1], device=rows.device) % 7 / 14  # if the first row is not kept
-    return torch.where(is_kept, rows, torch.where(is_kept[:1], rows[:1].detach(), ramp.type_as(rows)))
+    # Inductor in PyTorch 2.11 cannot slice a length that depends on data.
+    first = slice(1) if guard_or_false(rows.shape[0] > 0) else torch.zeros_like(is_kept[:, 0], dtype=torch.int64)
+    return torch.where(is_kept, rows, torch.where(is_kept[first], rows.detach()[first], ramp.type_as(rows)))
 
 
 def _combine(rows: Tensor, weights: Tensor, scatter_indx: Tensor, gather_indx: Tensor, row_indx: Tensor) -> Tensor:
