@@ -13,6 +13,8 @@ from .reference.gates import apply_gate
 
 Activation = Literal["swiglu", "geglu", "geglu_tanh", "relu2"] | Callable[[Tensor], Tensor]
 
+_NAMED = {name: Gate(name) for name in ("swiglu", "geglu", "geglu_tanh", "relu2")}
+
 
 @dataclass(frozen=True)
 class ClampedSwiGLU:
@@ -36,10 +38,10 @@ class ClampedSwiGLU:
 def fused_gate(activation: Activation) -> Gate | None:
     """Return the kernels' form of `activation`, or None for a callable that they do not know."""
     if isinstance(activation, str):
-        if activation not in ("swiglu", "geglu", "geglu_tanh", "relu2"):
+        if activation not in _NAMED:
             names = "'swiglu', 'geglu', 'geglu_tanh', 'relu2'"
             raise ValueError(f"activation: expected {names} or a callable, got {activation!r}")
-        return Gate(activation, 0.0, 0.0)
+        return _NAMED[activation]
     if type(activation) is ClampedSwiGLU:  # a subclass may compute something else
         return Gate("clamped_swiglu", float(activation.alpha), float(activation.limit))
     if not callable(activation):

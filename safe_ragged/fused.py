@@ -126,15 +126,16 @@ def fused_experts(
 ) -> Tensor:
     """`moe_experts` for checked arguments and a fused activation."""
     tensors = x, weights, up.values, down.values, up.bias, down.bias, expert_ids, expert_map
-    # A program is mostly exported for inference, though its parameters ask for gradients.
-    save = needs_grad(*tensors) and not is_exporting()
+    is_direct = False
     packing: tuple[Any, ...] = ()
-    if up.scales is None and down.scales is None and not batch_invariant:
-        is_direct = can_skip_operator(*tensors)
-    else:
+    if up.scales is not None or down.scales is not None or batch_invariant:
         is_direct = can_skip_operator(*tensors, up.scales, up.zero_points, down.scales, down.zero_points)
         packing = *flatten_packing(up), *flatten_packing(down), batch_invariant
-        # Hopper's kernels have their own order of sums, and save nothing. So training takes them too, and recomputes.
-        save = save and not (batch_invariant and up.scales is not None and down.scales is not None)
+    elif can_skip_operator(*tensors):
+        return backend_for(x).experts(x, expert_ids, weights, up, down, expert_map, gate, False, False)[0]
+    # A program is mostly exported for inference, though its parameters ask for gradients.
+    save = needs_grad(*tensors) and not is_exporting()
+    # Hopper's kernels have their own order of sums, and save nothing. So training takes them too, and recomputes.
+    save = save and not (batch_invariant and up.scales is not None and down.scales is not None)
     run = _experts if is_direct else torch.ops.safe_ragged.experts
     return run(*tensors, gate.kind, gate.alpha, gate.limit, save, *packing)[0]

@@ -44,10 +44,11 @@ def _in_dtype_of(x: Tensor, rows: Tensor) -> Tensor:
 def _check_up(name: str, w: Any, bias_name: str, bias: Any, x: Tensor, w_down: Any, n_parts: int | None) -> Projection:
     """Its width is `n_parts` times the inner width, if that is given."""
     up = check_projection(name, w, bias_name, bias, x)
-    check_size(name, w, 1, x.shape[1], "the width of x")
-    check_size("w_down", w_down, 0, w.shape[0], f"the experts of {name}")
+    _, inner, hidden = w_down.shape
+    check_size(name, w, 1, hidden, "the width of x")
+    check_size("w_down", w_down, 0, w.shape[0], "the experts of w_up")
     if n_parts is not None:
-        check_size(name, w, 2, n_parts * w_down.shape[1], f"{'twice ' * (n_parts - 1)}the inner width of w_down")
+        check_size(name, w, 2, n_parts * inner, f"{'twice ' * (n_parts - 1)}the inner width of w_down")
     return up
 
 
@@ -141,9 +142,10 @@ def run_experts(
     """`moe_experts`, with a function `after` on the experts' output rows, before they are weighted."""
     x, ups, down, gate = check_experts(x, "tokens", w_up, w_down, b_up, b_down, activation)
     check_route_arguments(expert_ids, expert_map)
-    check_size("expert_ids", expert_ids, 0, x.shape[0], "the tokens of x")
+    n_tokens = x.shape[0]
+    check_size("expert_ids", expert_ids, 0, n_tokens, "the tokens of x")
     check_tensor("weights", weights, ("tokens", "k"), (*FLOATS, x.dtype) if x.dtype not in FLOATS else FLOATS)
-    check_size("weights", weights, 0, x.shape[0], "the tokens of x")
+    check_size("weights", weights, 0, n_tokens, "the tokens of x")
     check_size("weights", weights, 1, expert_ids.shape[1], "the k of expert_ids")
     check_devices("x", x, expert_ids=expert_ids, weights=weights)
     fused = fused_experts

@@ -77,7 +77,7 @@ define("route", _route, _route_fake)
 def check_route_arguments(expert_ids: Tensor, expert_map: Tensor | None) -> None:
     """Check the ids and the map, as `route` takes them."""
     check_tensor("expert_ids", expert_ids, ("tokens", "k"), INTEGERS)
-    _check_slots(expert_ids.shape[0], expert_ids.shape[1])
+    _check_slots(*expert_ids.shape)
     if expert_map is not None:
         check_tensor("expert_map", expert_map, ("global experts",), INTEGERS)
         check_devices("expert_ids", expert_ids, expert_map=expert_map)

@@ -51,7 +51,8 @@ def check_projection(
         check_tensor(bias_name, bias, ("slices", "out"), (x.dtype,))
         check_size(bias_name, bias, 0, w.shape[0], f"as in {w_name}")
         check_size(bias_name, bias, 1, w.shape[2], f"the output width of {w_name}")
-    check_devices("x", x, **{w_name: projection.values, bias_name: bias})
+    if bias is not None or projection.values.device != x.device:
+        check_devices("x", x, **{w_name: projection.values, bias_name: bias})
     return projection
 
 

@@ -18,7 +18,7 @@ import safe_ragged  # noqa: E402
 from safe_ragged import torch_private  # noqa: E402
 from safe_ragged.kernels import fused, rows  # noqa: E402
 from safe_ragged.kernels.gemm.ragged import matmul  # noqa: E402
-from safe_ragged.kernels.runtime import empty, launch, replayed  # noqa: E402
+from safe_ragged.kernels.runtime import empty, launch, plans, replayed  # noqa: E402
 from safe_ragged.kernels.runtime.dependent import side_by_side  # noqa: E402
 from safe_ragged.weights import Projection  # noqa: E402
 from tests.conftest import poisoned_memory  # noqa: E402
@@ -246,6 +246,7 @@ def test_a_row_kernel_never_writes_where_its_neighbour_reads(kernels, played, mo
         return tensor
 
     monkeypatch.setattr(torch_private, "empty_on_current_device", watched)
+    monkeypatch.setattr(plans, "_MOST_SHARED_BYTES", 0)  # a small call frees nothing before its end
     x, _, w, _ = fresh_call(kernels.device, 8)[1]
     for _ in range(2):
         _, moved = function(x, w, kernels.tensor([[0]] * 8))

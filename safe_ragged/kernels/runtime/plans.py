@@ -13,6 +13,7 @@ def bind(i0, i1, ...):                    # the sizes of a call
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -32,6 +33,7 @@ Plan = Callable[..., Run | None]
 """From the sizes of a call to its `Run`, or to None if they take other branches than the recording took."""
 
 _ALIGNMENT = 512  # as PyTorch's allocator has it
+_MOST_SHARED_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -156,6 +158,11 @@ def refusal(recording: Recording, run: Any) -> Plan:
     return _plan(recording, {"run": run}, ["return run"])
 
 
+def _n_bytes(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> int:
+    """Of an allocation, which is dense in some order of its dimensions."""
+    return (math.prod(shape) * dtype.itemsize + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+
+
 def write_plan(recording: Recording, arguments: Sequence[Memory], result: Any) -> Plan:
     """Memory is allocated where the launcher did so, which `side_by_side` relies on, and freed after its last use."""
     writer, results = _Writer(), _memories(result)
@@ -163,15 +170,17 @@ def write_plan(recording: Recording, arguments: Sequence[Memory], result: Any) -
     last_use = {memory: step for step in launches for memory in _memories(step.arguments) if memory not in results}
     writer.statements.append(f"[{', '.join(memory.name for memory in arguments)}] = addresses")
 
-    # Indices are small and many, so they share one allocation.
+    # One allocation holds all scratch of a small call, and the indices of a large one.
+    scratch = {memory: memory.layout for memory in last_use if memory.layout}
+    is_small = sum(_n_bytes(*layout) for layout in scratch.values()) <= _MOST_SHARED_BYTES
     shared, n_bytes = {}, 0
-    for memory in last_use:
-        if memory.layout and memory.layout[2] == torch.int32:
+    for memory, layout in scratch.items():
+        if is_small or layout[2] == torch.int32:
             shared[memory] = n_bytes
-            n_bytes += (4 * memory.layout[0][0] * memory.layout[1][0] + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+            n_bytes += _n_bytes(*layout)
     if shared:
-        writer.allocate("indices", [n_bytes], [1], torch.uint8)
-        writer.statements += [f"{memory.name} = indices + {offset}" for memory, offset in shared.items()]
+        writer.allocate("scratch", [n_bytes], [1], torch.uint8)
+        writer.statements += [f"{memory.name} = scratch + {offset}" for memory, offset in shared.items()]
 
     for step in recording.steps:
         if isinstance(step, Launched):
