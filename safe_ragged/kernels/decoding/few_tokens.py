@@ -16,7 +16,7 @@ from ..gemm.gates import gated, output_width, pairing_of
 from ..gemm.stacks import load_stack
 from ..gemm.tiles import Tiles, choose_tiles, is_k_major
 from ..gemm.weights import kernel_weights, load_bias, weight_columns
-from ..runtime import cdiv, empty, launch, power_of_two
+from ..runtime import cdiv, empty, hardware, launch, power_of_two
 from ..runtime.dependent import await_inputs
 from ..slots import id_scalars, load_experts
 
@@ -143,10 +143,12 @@ def token_matmul(
     k, (_, n_in, n_out) = expert_ids.shape[1], down.shape
     tiles = choose_tiles("summed_decode", down, 1)
     out = empty(hidden, (1, n_out))
+    # All programs must fit beside the projection up. With a few more registers, an SM would hold half as many.
+    limit = {"maxnreg": 128} if hardware(hidden).overlap else {}
     launch(
         token_matmul_kernel, (cdiv(n_out, tiles.n), 1), out, hidden, kernel_weights(down), weights,
         expert_ids, expert_map, *id_scalars(expert_ids, expert_map), weights.stride(1), *down.shape,
-        K=k, K_PADDED=power_of_two(k), BN=tiles.n, BK=tiles.k, ONE_STEP=n_in <= tiles.k, num_warps=tiles.warps,
+        K=k, K_PADDED=power_of_two(k), BN=tiles.n, BK=tiles.k, ONE_STEP=n_in <= tiles.k, num_warps=tiles.warps, **limit,
     )  # fmt: skip
     return out
 
