@@ -24,6 +24,7 @@ PARTS = (
     "host",
     "lora",
     "models",
+    "generation",
     "compat",
 )
 
