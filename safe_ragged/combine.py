@@ -48,7 +48,7 @@ def _combine_backward(
     row_indx: Tensor,
     needs: list[bool],
 ) -> list[Tensor]:
-    backend = backend_for(rows)
+    backend, grad = backend_for(rows), grad.contiguous()  # other strides, as after `sum`, would compile other kernels
     gradients = []
     if needs[0]:
         gradients.append(backend.spread(grad, gather_indx, row_weights(weights, scatter_indx)))

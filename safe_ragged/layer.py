@@ -262,7 +262,11 @@ class MoE(QuantizableExperts):
 
     def _shared(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
         if self.batch_invariant:
-            up, down, ones = self.shared_up, self.shared_down, tokens.new_ones((tokens.shape[0], 1))
+            up, down, ones = (
+                self.shared_up,
+                self.shared_down,
+                tokens.new_ones((tokens.shape[0], 1), dtype=torch.float32),
+            )
             ids = torch.zeros_like(ones, dtype=torch.int32) if mask is None else mask.int() - 1
             b_up, b_down = [None if linear.bias is None else linear.bias[None] for linear in (up, down)]
             matrices = up.weight.T[None], down.weight.T[None]

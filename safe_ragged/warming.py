@@ -18,20 +18,23 @@ Example = tuple[nn.Module, tuple[Tensor, ...], dict[str, Any]]
 """A module and the arguments of its `forward`. The positional ones have a row for each token."""
 
 
-def _example_of(layer: MoE) -> Example:
-    if layer.exchange is not None:
-        raise ValueError("model: expected no layer under shard_experts, whose row counts depend on the other ranks")
-    like = layer.w_up if isinstance(layer.w_up, Tensor) else next(layer.router.parameters())
-    return layer, (like.new_zeros(1, layer.hidden, requires_grad=True),), {"return_routed": True}
+def _examples_of(layer: MoE) -> list[Example]:
+    """A model's first layer may get an input that needs no gradient."""
+    holder = layer.shared_up if layer.shared_inner else layer.router
+    like = layer.w_up if isinstance(layer.w_up, Tensor) else next(holder.parameters())
+    inputs = (like.new_zeros(1, layer.hidden, requires_grad=needs) for needs in (True, False))
+    return [(layer, (x,), {"return_routed": True}) for x in inputs]
 
 
-def _examples(model: nn.Module, backward: bool) -> list[Example]:
-    examples = [_example_of(module) for module in model.modules() if isinstance(module, MoE)]
-    if not examples and hasattr(model, "dummy_inputs"):
+def _examples(model: nn.Module) -> list[Example]:
+    if any(hasattr(parameter, "placements") for parameter in model.parameters()):
+        raise ValueError("model: expected plain parameters, got a DTensor. Call warm_up before you shard the model")
+    examples = [example for module in model.modules() if isinstance(module, MoE) for example in _examples_of(module)]
+    pretrained = next((module for module in model.modules() if hasattr(module, "dummy_inputs")), None)
+    if not examples and pretrained is not None:
         from .transformers.calls import examples_of
 
-        with torch.set_grad_enabled(backward):
-            examples = examples_of(model)
+        examples = examples_of(pretrained)
     if not examples:
         expected = 'a module that holds a MoE, or a transformers model with experts_implementation="safe_ragged"'
         raise ValueError(f"model: expected {expected}, got a {type(model).__name__} with neither")
@@ -46,7 +49,7 @@ def _call(example: Example, backward: bool, n_tokens: int) -> None:
     factors = [factor for lora in options.values() if isinstance(lora, LoRA) for factor in (lora.a, lora.b)]
     if backward and (leaves := [t for t in (*inputs, *module.parameters(), *factors) if t.requires_grad]):
         # The backward pass must stay in this thread, which alone knows whether to launch or only to compile.
-        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        with torch.autograd.set_multithreading_enabled(False):
             result = module.forward(*inputs, **options)
             out = result[0] if isinstance(result, tuple) else result
             torch.autograd.grad(out, leaves, torch.zeros_like(out), allow_unused=True)
@@ -55,8 +58,8 @@ def _call(example: Example, backward: bool, n_tokens: int) -> None:
 def warm_up(model: nn.Module, max_tokens: int, *, backward: bool = False) -> None:
     """Compile, in parallel, every kernel of ours that `model` needs for 1 to `max_tokens` tokens in a call.
 
-    Call it once the model is on its device, and under the autocast that it will run with. It changes no parameter or
-    gradient. On the PyTorch path there is nothing to compile.
+    Call it once the model is on its device, before you shard it, and under the autocast that it will run with. It
+    changes no parameter or gradient, though hooks can see its calls. The PyTorch path has nothing to compile.
 
     Args:
         model: A `MoE`, a module that holds some, or a transformers model with `experts_implementation="safe_ragged"`.
@@ -69,9 +72,10 @@ def warm_up(model: nn.Module, max_tokens: int, *, backward: bool = False) -> Non
         raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
     max_tokens = check_count("max_tokens", max_tokens, 1, MAX_ROWS)
     calls: dict[Any, dict[Any, Any]] = {}
-    for example in _examples(model, backward):
-        module, (x, *_), _ = example
-        geometry = tuple(tensor.shape for tensor in (*module.parameters(), *module.buffers()))
-        calls.setdefault(backend_for(x), {})[partial(_call, example, backward)] = geometry
-    for backend, its_calls in calls.items():
-        backend.warm_up(its_calls, max_tokens)
+    with torch.inference_mode(False), torch.set_grad_enabled(backward):
+        for example in _examples(model):
+            module, (x, *_), _ = example
+            geometry = tuple(tensor.shape for tensor in (*module.parameters(), *module.buffers()))
+            calls.setdefault(backend_for(x), {})[partial(_call, example, backward)] = geometry
+        for backend, its_calls in calls.items():
+            backend.warm_up(its_calls, max_tokens)

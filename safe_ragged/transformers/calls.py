@@ -34,6 +34,9 @@ def examples_of(model: Any) -> list[tuple[nn.Module, tuple[Tensor, ...], dict[st
         hooks = [m.register_forward_pre_hook(note, with_kwargs=True) for m in model.modules() if _is_ours(m)]
         for hook in hooks:
             stack.enter_context(hook)
+        for module in model.modules():  # in training, checkpointing would hide which inputs need gradients
+            stack.callback(setattr, module, "training", module.training)
+            module.training = False
         if hooks:
             model(**{name: tensor.to(model.device) for name, tensor in model.dummy_inputs.items()})
     return list(examples.values())

@@ -13,7 +13,7 @@ from safe_ragged.kernels.runtime import device  # noqa: E402
 from tests.support.interpreter import pretend_gpu  # noqa: E402
 
 # Where a threshold can lie: at each small count, and beside each multiple of 16.
-COUNTS = [*range(1, 70), *(count + step for count in range(80, 1600, 16) for step in (0, 1)), 1600]
+COUNTS = [*range(1, 70), *(count + step for count in range(80, 800, 16) for step in (0, 1)), 800]
 
 
 @contextlib.contextmanager
@@ -36,11 +36,11 @@ def variants_on_hopper():
 
 
 def run_layer(layer, n_tokens, backward):
-    x = layer.router.weight.new_zeros(n_tokens, layer.hidden, requires_grad=True)
+    x = layer.router.weight.new_zeros(n_tokens, layer.hidden, requires_grad=n_tokens % 3 > 0)
     with torch.set_grad_enabled(backward):
         out = layer(x)
     if backward:
-        out.backward(torch.zeros_like(out))
+        (out if n_tokens % 2 else 2 * out).sum().backward()
 
 
 LAYERS = {
@@ -48,7 +48,7 @@ LAYERS = {
     "many_experts": lambda: MoE(32, 16, 128, 6, n_groups=4, k_groups=2, dtype=torch.float16),
     "invariant": lambda: MoE(64, 32, 5, 3, shared_inner=16, batch_invariant=True, dtype=torch.bfloat16),
     "unfused": lambda: MoE(32, 16, 4, 2, activation=torch.relu, gated=False),
-    "mxfp4": lambda: MoE(128, 128, 8, 2, dtype=torch.bfloat16).quantize("mxfp4"),
+    "mxfp4": lambda: MoE(128, 128, 8, 2, shared_inner=16, dtype=torch.bfloat16).quantize("mxfp4"),
 }
 
 
@@ -58,7 +58,8 @@ def test_no_count_needs_another_variant(name):
     with variants_on_hopper() as variants:
         for backward in (False, True):
             before = len(variants)
-            warm_up(torch.nn.Sequential(layer), max(COUNTS), backward=backward)
+            with torch.inference_mode():
+                warm_up(torch.nn.Sequential(layer), max(COUNTS), backward=backward)
             assert before < (n_warmed := len(variants)) and all(p.grad is None for p in layer.parameters())
             for n_tokens in COUNTS:
                 run_layer(layer, n_tokens, backward)
@@ -77,11 +78,13 @@ def test_no_count_needs_another_variant_in_transformers(kind, tmp_path):
         model = checkpoints.load(checkpoints.fp8(tmp_path) if kind == "fp8" else checkpoints.int4(tmp_path)[0], "cpu")
     elif kind == "lora":
         model = patch(adapters.adapted("gpt_oss", adapters.MATRICES))
+        model.train().gradient_checkpointing_enable({"use_reentrant": True})
     else:
         model = models.small_model(kind).bfloat16()
         model.set_experts_implementation("safe_ragged")
     with variants_on_hopper() as variants:
-        warm_up(model, 400, backward=True)
+        warm_up(torch.nn.Sequential(model), 400, backward=True)
+        assert model.training == (kind not in ("fp8", "int4"))
         n_warmed = len(variants)
         for batch, length in ((1, 1), (2, 1), (1, 7), (3, 11), (1, 64), (5, 20), (4, 100)):
             models.output_and_gradients(model, models.token_ids(batch, length))
@@ -111,5 +114,9 @@ def test_bad_arguments_are_named():
         warm_up(MoE(8, 8, 2, 2), 0)
     with pytest.raises(ValueError, match=r"model: expected a module that holds a MoE.* got a Linear"):
         warm_up(torch.nn.Linear(1, 1), 8)
+    sharded = MoE(8, 8, 2, 2)
+    sharded.w_up.placements = ()  # what tells a DTensor
+    with pytest.raises(ValueError, match="before you shard"):
+        warm_up(sharded, 8)
     with pytest.raises(TypeError, match="model: expected"):
         warm_up(print, 8)

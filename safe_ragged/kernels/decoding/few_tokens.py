@@ -144,7 +144,7 @@ def token_matmul(
     tiles = choose_tiles("summed_decode", down, 1)
     out = empty(hidden, (1, n_out))
     # All programs must fit beside the projection up. With a few more registers, an SM would hold half as many.
-    limit = {"maxnreg": 128} if hardware(hidden).overlap else {}
+    limit: dict[str, Any] = {"maxnreg": 128} if hardware(hidden).overlap else {}
     launch(
         token_matmul_kernel, (cdiv(n_out, tiles.n), 1), out, hidden, kernel_weights(down), weights,
         expert_ids, expert_map, *id_scalars(expert_ids, expert_map), weights.stride(1), *down.shape,
