@@ -205,8 +205,8 @@ def test_a_dtensor_is_refused_with_advice():
         layer, x = MoE(8, 4, 4, 2), torch.randn(3, 8)
         fully_shard(layer, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
         arguments = x, torch.zeros(3, 2).int(), x[:, :2], layer.w_up, layer.w_down
-        for call in (lambda: layer.forward(x), lambda: moe_experts(*arguments)):
-            with pytest.raises(TypeError, match=r"w_down: .* got a DTensor. Pass its to_local\(\)"):
+        for name, call in (("w_up", lambda: layer.forward(x)), ("w_down", lambda: moe_experts(*arguments))):
+            with pytest.raises(TypeError, match=rf"{name}: .* got a DTensor. Pass its to_local\(\)"):
                 call()
     finally:
         torch.distributed.destroy_process_group()

@@ -26,9 +26,8 @@ def stage_rows(
     if sorts:
         base, _, _, row_indx = route(expert_ids, n_experts, expert_map)
         sizes, offs, block_offs, schedule = layout_for_rows(n_experts, n_rows).views(base)
-        blocks = {
-            m: Blocks(schedule.select(0, i), sizes, offs, block_offs.select(0, i)) for i, m in enumerate(BLOCK_SIZES)
-        }
+        totals = block_offs.select(1, n_experts)
+        blocks = {m: Blocks(schedule.select(0, i), sizes, offs, totals.select(0, i)) for i, m in enumerate(BLOCK_SIZES)}
     else:
         row_indx = empty(x, expert_ids.shape, torch.int32)
         blocks = dict.fromkeys((8, *BLOCK_SIZES), Slots(expert_ids, expert_map, *scalars))

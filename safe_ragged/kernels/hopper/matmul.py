@@ -18,7 +18,6 @@ from . import eight_bit, four_bit
 from .pipeline import Blocks, Slots, Variant, next_place, produce
 
 _REGISTERS_PER_SM = 2**16
-_PRODUCER_REGISTERS = gl.constexpr(32)
 
 
 @gluon.jit
@@ -37,7 +36,7 @@ def _consumer(Out, buffer, ring, operands, ME: gl.constexpr, P: gl.constexpr):
 
 @gluon.jit(do_not_specialize=["n_experts", "n_rows"])
 def hopper_matmul_kernel(
-    Out, OutScales, X, XScales, Matrices, w, blocks, Counters, n_experts, n_rows, alpha, limit,
+    Out, OutScales, X, XScales, Matrices, w, blocks, Counter, n_experts, n_rows, alpha, limit,
     P: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
     rows = gl.allocate_shared_memory(X.dtype, [P.stages, P.m, P.k], X.layout)
@@ -52,20 +51,19 @@ def hopper_matmul_kernel(
     fence_async_shared()
 
     ring, operands = (rows, weights, full, empty, places), (w, XScales, OutScales, alpha, limit)
-    Counter = Counters + (1 if P.gate is None else 0)
     first = gl.allocate_shared_memory(Out.dtype, Out.block_type.shape, Out.layout)
     if P.consumers == 1:
         gl.warp_specialize([
             (_consumer, (Out, first, ring, operands, gl.constexpr(0), P)),
             (produce, (X, Matrices, w, ring, blocks, Counter, n_experts, n_rows, P, OVERLAP)),
-        ], [1], [_PRODUCER_REGISTERS])  # fmt: skip
+        ], [1], [P.producer_registers])  # fmt: skip
     else:
         second = gl.allocate_shared_memory(Out.dtype, Out.block_type.shape, Out.layout)
         gl.warp_specialize([
             (_consumer, (Out, first, ring, operands, gl.constexpr(0), P)),
             (_consumer, (Out, second, ring, operands, gl.constexpr(1), P)),
             (produce, (X, Matrices, w, ring, blocks, Counter, n_experts, n_rows, P, OVERLAP)),
-        ], [4, 1], [P.consumer_registers, _PRODUCER_REGISTERS])  # fmt: skip
+        ], [4, 1], [P.consumer_registers, P.producer_registers])  # fmt: skip
 
 
 def _layout(tensor: Tensor, *block: int) -> Any:
@@ -73,11 +71,12 @@ def _layout(tensor: Tensor, *block: int) -> Any:
     return gl.NVMMASharedLayout(min(block[-1] * tensor.element_size(), 128), 8 * tensor.element_size(), len(block))
 
 
-def _registers(tiles: Tiles) -> tuple[int, int]:
-    """For each thread at the launch, and for a consumer's once the producer's warp group has given up its own."""
+def _registers(tiles: Tiles) -> tuple[int, int, int]:
+    """For each thread at the launch, and for a consumer's and the producer's once that has given up the others."""
     consumers = tiles.warps // 4
+    producer = 24 if (consumers, tiles.occupancy) == (2, 1) else 32  # the widest tiles' consumers spill below 240
     at_launch = min(_REGISTERS_PER_SM // (tiles.occupancy * 128 * (consumers + 1)) // 8 * 8, 168)
-    return at_launch, min((at_launch * (consumers + 1) - _PRODUCER_REGISTERS.value) // consumers // 8 * 8, 256)
+    return at_launch, min((at_launch * (consumers + 1) - producer) // consumers // 8 * 8, 256), producer
 
 
 def _variant(projection: Projection, gate: Gate | None, tiles: Tiles, dtype: torch.dtype, top_k: int) -> Variant:
@@ -86,7 +85,7 @@ def _variant(projection: Projection, gate: Gate | None, tiles: Tiles, dtype: tor
     return Variant(
         format.name, *format.block, format.input_power_of_two, dtype == torch.float16, gate.kind if gate else None,
         pairing_of(gate), n_in, n_out, tiles.m, n, tiles.k, cdiv(n_in, tiles.k), cdiv(n_out, n),
-        side, boxes, side // boxes, consumers, tiles.stages, _registers(tiles)[1],
+        side, boxes, side // boxes, consumers, tiles.stages, *_registers(tiles)[1:],
         max(tiles.m // 4, 8), tiles.group, top_k,
     )  # fmt: skip
 
@@ -120,12 +119,12 @@ def project(
     out_scales = empty(x, (n_rows, variant.n_out // 128), torch.float32) if gate and is_fp8 else None
     stored = 64 if is_fp8 else variant.m, variant.box
     most_blocks = n_rows if variant.top_k else n_blocks(n_experts, n_rows, variant.m)
-    gate_constants = gate[1:] if gate else (0.0, 0.0)
+    gate_constants, counter = gate[1:] if gate else (0.0, 0.0), counters.select(0, 0 if gate else 1)
     launch(
         hopper_matmul_kernel, (grid_size(most_blocks * variant.tiles_n, tiles, x), 1),
         ragged_descriptor(out, *stored, _layout(out, 1, 1, *stored)), out_scales,
         whole_descriptor(x, (variant.m, variant.k), _layout(x, variant.m, variant.k)), x_scales,
-        _matrices(projection, variant), kernel_weights(projection), blocks, counters, n_experts, n_rows,
+        _matrices(projection, variant), kernel_weights(projection), blocks, counter, n_experts, n_rows,
         *gate_constants, P=Variant(*map(gl.constexpr, variant)), num_warps=4, maxnreg=_registers(tiles)[0],
     )  # fmt: skip
     return out, out_scales

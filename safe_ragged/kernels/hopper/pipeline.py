@@ -53,6 +53,7 @@ class Variant(NamedTuple):
     consumers: int
     stages: int
     consumer_registers: int
+    producer_registers: int
     least_m: int
     """A short block of four-bit weights is multiplied with fewer rows than `m`, down to so many."""
     group: int
@@ -66,7 +67,8 @@ class Blocks(NamedTuple):
     schedule: Tensor
     sizes: Tensor
     offs: Tensor
-    block_offs: Tensor
+    total: Tensor
+    """The number of blocks. The producer has no registers to spare for computing its address."""
 
 
 class Slots(NamedTuple):
@@ -155,7 +157,7 @@ def produce(X, Matrices, w, ring, blocks, Counter, n_experts, n_rows, P: gl.cons
     # From one side's box to the other's. Interleaved, a row of the descriptor has a gate and then its linear partner.
     DOWN: gl.constexpr = P.side if P.pairing == "none" else P.n_out if P.pairing == "halves" else 0
     RIGHT: gl.constexpr = P.n_in * STEP // P.k if P.pairing == "interleaved" else 0
-    n_blocks = n_rows if P.top_k else gl.load(blocks.block_offs + n_experts)
+    n_blocks = n_rows if P.top_k else gl.load(blocks.total)
     stage, phase, tile = 0, 1, gl.program_id(0)
     while tile < n_blocks * P.tiles_n:
         place = _find_tile(blocks, n_blocks, n_experts, n_rows, tile, P)
