@@ -60,6 +60,8 @@ def load_scales(w, expert, rows, step, P: gl.constexpr):
     Scales = row_pointers(w.scales, expert, rows)[:, None, None]
     if P.format == "mxfp4":
         quad = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, word_layout())))[None, :][:, None, :]
+        # Opaque, or Triton 3.9 hoists its addresses to where a waiting warp has 24 registers, and spills them.
+        quad = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [quad], gl.int32, False, 1)
         pairs = step * (P.k // 64) + quad % (P.k // 64)
         scales = gl.load(Scales.to(gl.pointer_type(gl.uint16)) + pairs, mask=pairs < P.n_in // 64, other=0)
         zeros = scales
