@@ -104,7 +104,6 @@ def build(settings: dict[str, Any]) -> Any:
     model.model.embed_tokens.weight.data.normal_()
     for layer in model.model.layers:
         layer.self_attn.o_proj.weight.data.mul_(0.1)
-        layer.self_attn.layer_idx = 0
     return model
 
 
@@ -135,6 +134,8 @@ def make_step(model: Any, workload: Workload, ids: Tensor, backend: str = "induc
     shape = workload.batch, config.num_key_value_heads, end, body.layers[0].self_attn.head_dim
     past = partial(torch.zeros, shape, dtype=model.dtype, device=DEVICE)
     caches = [None if training else LayerCache(past(), past(), positions) for _ in body.layers]
+    for layer in body.layers:
+        layer.self_attn.layer_idx = 0  # or each layer would get a graph of its own
     model.train(training)
 
     @torch.set_grad_enabled(training)

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.utils import counters
 from transformers import DynamicCache
 
-from benchmarks import models
+from benchmarks import generation, models
 from benchmarks.models import Workload
 from tests.support.models import assert_same, token_ids
 
@@ -53,6 +53,15 @@ def test_a_step_is_the_models_own_forward_in_two_graphs(length, context, name):
     else:
         result = model(ids, past_key_values=cache).logits[:, -1:]
     assert_same(got, with_gradients(result))
+
+
+def test_plain_generate_has_a_cache_for_each_layer_and_the_same_tokens_on_every_side():
+    model = models.build(generation.SETTINGS | SMALL).float().eval()
+    ids = generation._prompt(model, 2)
+    assert [layer.get_seq_length() for layer in model(ids).past_key_values.layers] == [1, 1]
+    ours, *peers = (generation._generate(model, name, ids) for name in (models.OURS, *generation.PEERS))
+    assert ours.shape == (2, 1 + generation.N_STEPS)
+    assert all(ours.equal(tokens) for tokens in peers)
 
 
 def test_a_failure_costs_only_its_own_cell(monkeypatch):
