@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib.util
 import os
 import tempfile
@@ -25,6 +26,12 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 load_upstream()  # its shims must be in place before anything imports it
+
+
+def pytest_collection_finish():
+    """Tracing and interpreting make many small objects, and each full collection would walk all of PyTorch."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

@@ -9,12 +9,14 @@ PyTorch, which is why it is not part of the library.
 import contextlib
 import functools
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import torch
 import torch.utils._triton
 import triton
+import triton.experimental.gluon  # a first launch would import it, and it would keep the patched `tl.core`
 import triton.language as tl
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
@@ -77,13 +79,19 @@ def _twin(function):
 
 
 def _call_helper(kernel, *args, **kwargs):
-    if kernel.fn.__module__.startswith("safe_ragged"):  # they use the `tl` that the launch has patched
-        return _twin(kernel.fn).rewrite()(*args, **kwargs)
-    scope = interpreter._patch_lang(kernel.fn)
-    try:
-        return _twin(kernel.fn).rewrite()(*args, **kwargs)
-    finally:
-        scope.restore()
+    return _twin(kernel.fn).rewrite()(*args, **kwargs)
+
+
+def _patch_language(function, original=interpreter._patch_lang):
+    """For the kernel and for Triton's own helpers, which use `tl.core`. To patch at each helper's call is slow."""
+    return original(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+
+
+_scalar_numpy_dtype = functools.cache(interpreter._get_np_dtype)  # it builds its table at each call
+
+
+def _numpy_dtype(dtype):
+    return _scalar_numpy_dtype(tl.uint64 if dtype.scalar.is_ptr() else dtype.scalar)
 
 
 def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
@@ -150,6 +158,8 @@ def interpret():
             mock.patch.object(_Builder, "create_masked_store", checked_store),
             # The arguments are on the CPU already, and copying them back would count as a write to every input.
             mock.patch.object(interpreter.GridExecutor, "_restore_args_dev", lambda *args: None),
+            mock.patch.object(interpreter, "_patch_lang", _patch_language),
+            mock.patch.object(interpreter, "_get_np_dtype", _numpy_dtype),
             mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
             # `store_ragged` adds a shape to a list, which only the compiler allows.
             mock.patch.object(tl.tuple, "__radd__", lambda self, other: [*other, *self], create=True),
