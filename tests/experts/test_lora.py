@@ -69,10 +69,8 @@ def test_values_and_gradients(target, dtype, activation, ranks, n_tokens):
     inputs = inputs_with_factors(target.device, dtype, ranks, n_tokens=n_tokens, hidden=40, inner=24, gated=gated)
     layer = ours(ids, ACTIVATIONS[activation][0])
     assert_as_accurate_as_pytorch(layer, loop(ids, ACTIVATIONS[activation][1]), inputs)
-    first = outputs_and_gradients(layer, inputs, inputs[0])
-    assert not any(gradient[3].any() for gradient in first[7:])
-    if target.log is None:  # the interpreter runs one program after another, so it always repeats
-        assert all(map(torch.equal, first, outputs_and_gradients(layer, inputs, inputs[0])))
+    first, second = (outputs_and_gradients(layer, inputs, inputs[0]) for _ in range(2))
+    assert all(map(torch.equal, first, second)) and not any(gradient[3].any() for gradient in first[7:])
 
 
 @pytest.mark.sanitize
