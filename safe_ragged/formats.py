@@ -101,6 +101,8 @@ class Slices(NamedTuple):
     offs: Tensor
     schedule: Tensor
     block_offs: Tensor
+    counter: Tensor | None = None
+    """Where Hopper's dense kernels may run: one int32 for drawing tiles, which is 0 between launches."""
 
 
 class Gate(NamedTuple):

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ..formats import Slices, layout_for_rows
 from ..weights import Projection
-from .gemm.ragged import input_gradient, matmul
-from .gemm.weight_grad import weight_grad
+from .hopper.dense import with_counter
 from .metadata.make import make_metadata
-from .rows import slice_span, slice_sum, spread
+from .products import input_gradient, matmul, weight_grad
+from .rows import slice_span, slice_sum
 from .runtime import cdiv, empty, launch, replayed
 from .runtime.dependent import await_inputs
 
@@ -34,19 +34,19 @@ def cut_slices_kernel(
     tl.store(Cut + ids, tl.min(room, 1, keep_dims=True), mask=exists)
 
 
-def _disjoint_slices(sizes: Tensor, offs: Tensor, n_rows: int) -> Slices:
+def _disjoint_slices(x: Tensor, sizes: Tensor, offs: Tensor, n_rows: int) -> Slices:
     n_slices = sizes.shape[0]
     cut = empty(sizes, (n_slices,), torch.int32)
     launch(
         cut_slices_kernel, (cdiv(n_slices, 16), 1), cut, sizes, offs, n_slices, n_rows, OWN=16, BLOCK=128, num_warps=4
     )
     _, _, block_offs, schedule = layout_for_rows(n_slices, n_rows).views(make_metadata(cut, n_rows))
-    return Slices(cut, offs, schedule, block_offs)
+    return with_counter(Slices(cut, offs, schedule, block_offs), x, n_rows)
 
 
 @replayed
 def ragged_matmul(x: Tensor, projection: Projection, sizes: Tensor, offs: Tensor, gather: Tensor | None) -> Tensor:
-    slices = _disjoint_slices(sizes, offs, (x if gather is None else gather).shape[0])
+    slices = _disjoint_slices(x, sizes, offs, (x if gather is None else gather).shape[0])
     return matmul(x, projection, slices, gather, zero_rest=True)
 
 
@@ -60,12 +60,12 @@ def ragged_matmul_backward(
     gather: Tensor | None,
     needs: tuple[bool, ...],
 ) -> tuple[Tensor | None, ...]:
-    slices = _disjoint_slices(sizes, offs, grad.shape[0])
+    slices = _disjoint_slices(x, sizes, offs, grad.shape[0])
     d_rows = d_matrices = d_bias = None
     if needs[0]:
         d_rows = input_gradient(grad, projection, slices, zero_rest=True)
     if needs[1]:
-        d_matrices = weight_grad(x if gather is None else spread(x, gather, None), grad, slices, projection.values)
+        d_matrices = weight_grad(x, grad, slices, projection.values, gather)
     if needs[2]:
         d_bias = slice_sum(grad, slices.sizes, slices.offs, None)
     return d_rows, d_matrices, d_bias

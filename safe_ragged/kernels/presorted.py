@@ -8,17 +8,17 @@ from torch import Tensor
 
 from ..formats import Gate, Slices, layout_for_rows
 from ..weights import Projection
-from .gemm.gates import gate_backward
-from .gemm.ragged import gated_matmul, input_gradient, matmul
-from .gemm.weight_grad import weight_grad
+from .hopper.dense import with_counter
 from .metadata.make import make_metadata
+from .products import Order, gate_gradient, gated_matmul, input_gradient, matmul, weight_grad
 from .rows import slice_sum
 from .runtime import empty, replayed
 
 
-def _slices(counts: Tensor, n_rows: int) -> Slices:
+def _slices(x: Tensor, counts: Tensor) -> Slices:
+    n_rows = x.shape[0]
     sizes, offs, block_offs, schedule = layout_for_rows(counts.shape[0], n_rows).views(make_metadata(counts, n_rows))
-    return Slices(sizes, offs, schedule, block_offs)
+    return with_counter(Slices(sizes, offs, schedule, block_offs), x, n_rows)
 
 
 def _identity(x: Tensor) -> Tensor:
@@ -29,7 +29,7 @@ def _identity(x: Tensor) -> Tensor:
 def _forward(
     x: Tensor, counts: Tensor, up: Projection, down: Projection, gate: Gate, save: bool, rows: Tensor
 ) -> tuple[Tensor, Tensor]:
-    slices = _slices(counts, x.shape[0])
+    slices = _slices(x, counts)
     hidden, pre = gated_matmul(x, up, slices, rows, gate, save=save)
     return matmul(hidden, down, slices, zero_rest=True), empty(x, (0, up.shape[2])) if pre is None else pre
 
@@ -54,15 +54,13 @@ def _backward(
     ones: Tensor,
 ) -> tuple[Tensor | None, ...]:
     need_x, need_w_up, need_w_down, need_b_up, need_b_down = needs
-    need_pre, slices = need_x or need_w_up or need_b_up, _slices(counts, x.shape[0])
+    need_pre, slices = need_x or need_w_up or need_b_up, _slices(x, counts)
     d_x = d_w_up = d_w_down = d_b_up = d_b_down = d_pre = hidden = None
     if need_pre or need_w_down:
         if pre.shape[0] != x.shape[0]:
             pre = matmul(x, up, slices)
-        wide = torch.float32 if x.dtype == torch.float16 else x.dtype
-        d_hidden = input_gradient(grad, down, slices, dtype=wide) if need_pre else None
-        d_pre, hidden, _ = gate_backward(pre, d_hidden, ones, None, row_indx, gate, (need_pre, need_w_down, False))
-        del d_hidden
+        order = Order(slices, None, row_indx, row_indx.select(1, 0))
+        d_pre, hidden, _ = gate_gradient(grad, down, order, pre, ones, gate, (need_pre, need_w_down, False))
     if hidden is not None:
         d_w_down = weight_grad(hidden, grad, slices, down.values)
     del hidden

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..formats import Slices
 from .runtime import cdiv, empty, launch, power_of_two, replayed, strides
-from .runtime.dependent import PAST_L1, Neighbour, await_inputs, await_neighbour
+from .runtime.dependent import await_inputs
 from .slots import id_scalars, load_experts
 
 
@@ -25,41 +25,38 @@ def slice_span(start, size, n_rows):
 @triton.jit(do_not_specialize=["n_rows"])
 def combine_kernel(
     Out, Rows, RowOf, Weights, weight_token_stride, weight_rank_stride, n_rows, n_columns,
-    K: tl.constexpr, BLOCK: tl.constexpr, BESIDE: tl.constexpr, OVERLAP: tl.constexpr,
+    K: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP and not BESIDE)
-    CACHE: tl.constexpr = PAST_L1 if BESIDE else ""
-    EVICTION: tl.constexpr = "" if BESIDE else "evict_first"  # a row is read once, and others may still be in L2
+    await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     for j in tl.range(0, K, loop_unroll_factor=max(min(K, 8), 1)):
-        row = tl.load(RowOf + token * K + j, cache_modifier=CACHE)
+        row = tl.load(RowOf + token * K + j)
         kept = (row >= 0) & (row < n_rows)
         Row = Rows + row.to(tl.int64) * n_columns + columns
-        term = tl.load(Row, mask=kept & (columns < n_columns), other=0, cache_modifier=CACHE, eviction_policy=EVICTION)
+        # A row is read once, and others may still be in L2.
+        term = tl.load(Row, mask=kept & (columns < n_columns), other=0, eviction_policy="evict_first")
         if Weights is None:
             total += term.to(tl.float32)
         else:
             at = token * weight_token_stride + tl.cast(j, tl.int64) * weight_rank_stride
-            weight = tl.load(Weights + at, cache_modifier=CACHE)
+            weight = tl.load(Weights + at)
             total += term.to(tl.float32) * tl.where(kept, weight.to(tl.float32), 0.0)
     tl.store(Out + token * n_columns + columns, total, mask=columns < n_columns)
-    await_neighbour(OVERLAP and BESIDE)
 
 
 @replayed
-def combine(rows: Tensor, row_indx: Tensor, weights: Tensor | None, neighbour: Neighbour | None = None) -> Tensor:
+def combine(rows: Tensor, row_indx: Tensor, weights: Tensor | None) -> Tensor:
     """Return `[tokens, columns]`: the sum over `j` of `weights[token, j] * rows[row_indx[token, j]]`."""
     (n_tokens, k), n_columns = row_indx.shape, rows.shape[1]
     out = empty(rows, (n_tokens, n_columns))
     block = _column_block(n_columns, 256 if n_tokens <= 128 else 1024)
     rows, row_indx = rows.contiguous(), row_indx.contiguous()
-    beside = neighbour is not None and neighbour()
     launch(
         combine_kernel, (n_tokens, cdiv(n_columns, block)), out, rows, row_indx, weights,
         *strides(weights, 2), rows.shape[0], n_columns,
-        K=k, BLOCK=block, BESIDE=beside, num_warps=block // 256,
+        K=k, BLOCK=block, num_warps=block // 256,
     )  # fmt: skip
     return out
 
@@ -109,26 +106,25 @@ def spread(x: Tensor, gather: Tensor, scale: Tensor | None) -> Tensor:
 @triton.jit(do_not_specialize=["n_rows"])
 def spread_tokens_kernel(
     Out, X, RowOf, Weights, row_stride, column_stride, weight_token_stride, weight_rank_stride, n_rows, n_columns,
-    K: tl.constexpr, BLOCK: tl.constexpr, BESIDE: tl.constexpr, OVERLAP: tl.constexpr,
+    K: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP and not BESIDE)
+    await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     for start in range(0, n_columns, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         at = token * row_stride + columns.to(tl.int64) * column_stride
-        values = tl.load(X + at, mask=columns < n_columns, cache_modifier=PAST_L1)
+        values = tl.load(X + at, mask=columns < n_columns)
         for j in tl.range(0, K, loop_unroll_factor=max(min(K, 8), 1)):
-            row = tl.load(RowOf + token * K + j, cache_modifier=PAST_L1)
+            row = tl.load(RowOf + token * K + j)
             inside = (row >= 0) & (row < n_rows) & (columns < n_columns)
             scaled = values
             if Weights is not None:
                 Weight = Weights + token * weight_token_stride + tl.cast(j, tl.int64) * weight_rank_stride
-                scaled = values.to(tl.float32) * tl.load(Weight, cache_modifier=PAST_L1).to(tl.float32)
+                scaled = values.to(tl.float32) * tl.load(Weight).to(tl.float32)
             tl.store(Out + row.to(tl.int64) * n_columns + columns, scaled, mask=inside)
-    await_neighbour(OVERLAP and BESIDE)
 
 
-def spread_tokens(x: Tensor, row_indx: Tensor, weights: Tensor | None, neighbour: Neighbour | None = None) -> Tensor:
+def spread_tokens(x: Tensor, row_indx: Tensor, weights: Tensor | None) -> Tensor:
     """Return `[tokens * k, columns]`, with `x[token] * weights[token, j]` in row `row_indx[token, j]`.
 
     Other rows are left unwritten. It reads each token once, where `spread` reads it for each of its rows.
@@ -136,10 +132,9 @@ def spread_tokens(x: Tensor, row_indx: Tensor, weights: Tensor | None, neighbour
     (n_tokens, k), n_columns = row_indx.shape, x.shape[1]
     out = empty(x, (n_tokens * k, n_columns))
     block = _column_block(n_columns)
-    beside = neighbour is not None and neighbour()
     launch(
         spread_tokens_kernel, (n_tokens, 1), out, x, row_indx, weights, *x.stride(), *strides(weights, 2), *out.shape,
-        K=k, BLOCK=block, BESIDE=beside, num_warps=block // 256,
+        K=k, BLOCK=block, num_warps=block // 256,
     )  # fmt: skip
     return out
 

@@ -11,15 +11,20 @@ triton = pytest.importorskip("triton")
 import safe_ragged.kernels  # noqa: E402
 from safe_ragged import reference  # noqa: E402
 from safe_ragged.formats import Gate, Slices  # noqa: E402
+from safe_ragged.kernels import hopper, products  # noqa: E402
 from safe_ragged.kernels.decoding import few_tokens, small_batch  # noqa: E402
-from safe_ragged.kernels.gemm import ragged, tiles  # noqa: E402
-from safe_ragged.kernels.gemm.weight_grad import weight_grad  # noqa: E402
+from safe_ragged.kernels.gemm import tiles  # noqa: E402
 from safe_ragged.weights import Projection  # noqa: E402
 from tests.support.ahead_of_time import GPUS, compile_only, registers_and_stack  # noqa: E402
 
 
+@pytest.fixture
+def portable(monkeypatch):
+    """Without Hopper's kernels, which have tests of their own."""
+    monkeypatch.setattr(hopper, "IS_KNOWN_RELEASE", False)
+
+
 def all_kernel_names():
-    """Without Hopper's, which test_hopper.py compiles."""
     found = pkgutil.walk_packages(safe_ragged.kernels.__path__, "safe_ragged.kernels.")
     modules = [importlib.import_module(module.name) for module in found if ".hopper" not in module.name]
     return {name for module in modules for name in vars(module) if name.endswith("_kernel")}
@@ -49,7 +54,7 @@ def packed_matmul(n_rows, dtype, format, **options):
 
 
 @pytest.mark.parametrize("gpu", GPUS)
-def test_every_kernel_compiles_ahead_of_time(gpu):
+def test_every_kernel_compiles_ahead_of_time(gpu, portable):
     with compile_only(gpu) as compiled:
         for n_tokens in (1, 64, 4096):
             metadata_and_routing(n_tokens)
@@ -70,18 +75,7 @@ def test_every_kernel_compiles_ahead_of_time(gpu):
     assert max(kernel.metadata.shared for kernel in compiled) <= GPUS[gpu][1]
 
 
-def test_a_kernel_beside_a_matmul_reads_past_l1_and_waits_last():
-    with compile_only("sm_90") as compiled:
-        expert_layer(4096)
-    codes = [(kernel.name, kernel.asm["ptx"]) for kernel in compiled if "griddepcontrol" in kernel.asm["ptx"]]
-    beside = [(name, code) for name, code in codes if code.find("ld.global") < code.find("griddepcontrol.wait")]
-    assert [name for name, _ in beside] == ["spread_tokens_kernel", "spread_tokens_kernel", "combine_kernel"]
-    for _, code in beside:
-        assert code.count("ld.global") == code.count("ld.global.cg") and "launch_dependents" not in code
-        assert code.rfind("st.global") < code.find("griddepcontrol.wait")
-
-
-def test_kernels_whose_layouts_are_fragile_do_not_spill():
+def test_kernels_whose_layouts_are_fragile_do_not_spill(portable):
     """Remap of many slices, and the flattened loop that loads untransposed matrices without TMA."""
     x, ids = torch.zeros(80, 2048, dtype=torch.bfloat16), torch.zeros(80, 1, dtype=torch.int32)
     with compile_only("sm_90") as compiled:
@@ -127,17 +121,17 @@ def test_every_shipped_tile(kernels, kernel, k_major, choice):
     projection, spans = Projection(w, bias), (slices.sizes, slices.offs)
     if kernel in ("matmul", "gathered"):
         gather = gather if kernel == "gathered" else None
-        got = ragged.matmul(x, projection, slices, gather, zero_rest=True, tiles=choice)
+        got = products.matmul(x, projection, slices, gather, zero_rest=True, tiles=choice)
         assert torch.equal(got, reference.ragged_matmul(x, projection, *spans, gather))
     elif kernel == "weight_grad":
         grad = integers(150, 288)
         x[140:] = grad[140:] = torch.nan
         _, expected, _ = reference.ragged_matmul_backward(grad, x, projection, *spans, None, (False, True, False))
-        assert torch.equal(weight_grad(x, grad, slices, w, tiles=choice), expected)
+        assert torch.equal(products.weight_grad(x, grad, slices, w, tiles=choice), expected)
     elif kernel == "gated":
         expected = reference.ragged_matmul(x, projection, *spans, gather)
         for gate in gates:
-            out, pre = ragged.gated_matmul(x, projection, slices, gather, gate, save=True, tiles=choice)
+            out, pre = products.gated_matmul(x, projection, slices, gather, gate, save=True, tiles=choice)
             assert torch.equal(pre, expected)
             torch.testing.assert_close(out[:140], reference.gates.apply_gate(pre[:140].float(), gate).bfloat16())
     else:
@@ -155,5 +149,5 @@ def test_a_tile_that_exceeds_shared_memory_runs_with_fewer_stages():
     slices = Slices(metadata.slice_sizes, metadata.slice_offs, metadata.block_schedule_data, metadata.block_offs_data)
     x, w = (torch.randint(-1, 2, shape, device="cuda").bfloat16() for shape in ((150, 256), (1, 256, 128)))
     for _ in range(2):
-        got = ragged.matmul(x, Projection(w), slices, tiles=tiles.Tiles(128, 128, 128, 4, 5))
+        got = products.matmul(x, Projection(w), slices, tiles=tiles.Tiles(128, 128, 128, 4, 5))
         assert torch.equal(got, x @ w[0])

@@ -16,11 +16,8 @@ import triton.language as tl  # noqa: E402
 
 import safe_ragged  # noqa: E402
 from safe_ragged import torch_private  # noqa: E402
-from safe_ragged.kernels import fused, rows  # noqa: E402
-from safe_ragged.kernels.gemm.ragged import matmul  # noqa: E402
-from safe_ragged.kernels.runtime import empty, launch, plans, replayed  # noqa: E402
-from safe_ragged.kernels.runtime.dependent import side_by_side  # noqa: E402
-from safe_ragged.weights import Projection  # noqa: E402
+from safe_ragged.kernels import rows  # noqa: E402
+from safe_ragged.kernels.runtime import device, empty, hardware, launch, plans, replayed  # noqa: E402
 from tests.conftest import poisoned_memory  # noqa: E402
 from tests.support import oracle  # noqa: E402
 from tests.support.accuracy import outputs_and_gradients  # noqa: E402
@@ -210,10 +207,11 @@ def test_threads_replay_on_their_own_streams(played):
 @pytest.mark.gpu
 @pytest.mark.parametrize("memory", [contextlib.nullcontext, poisoned_memory])
 @pytest.mark.parametrize(("n_tokens", "hidden", "inner"), [(100, 4096, 2048), (8192, 1024, 512), (30000, 2048, 64)])
-def test_kernels_side_by_side_give_the_bits_of_one_after_the_other(played, memory, n_tokens, hidden, inner):
-    """Either of the two may finish first. The calls take turns, so stale memory never holds the right values."""
+def test_kernels_that_start_early_wait_for_their_inputs(played, memory, n_tokens, hidden, inner):
+    """The calls take turns, so stale memory never holds the right values."""
     calls = [fresh_call("cuda", n_tokens, hidden=hidden, inner=inner) for _ in range(2)]
-    with mock.patch.object(fused, "side_by_side", lambda product, move: (product(), move())):
+    in_turn = hardware(calls[0][2])._replace(overlap=False)
+    with mock.patch.object(device, "_describe", lambda where: in_turn):
         expected = [never_replayed(outputs_and_gradients, *call) for call in calls]
     with memory():
         got = [never_replayed(outputs_and_gradients, *call) for call in calls * 3]
@@ -226,41 +224,28 @@ def test_kernels_side_by_side_give_the_bits_of_one_after_the_other(played, memor
         torch.testing.assert_close(got, expected * 8, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("move", [rows.spread_tokens, rows.combine])
-def test_a_row_kernel_never_writes_where_its_neighbour_reads(kernels, played, monkeypatch, move):
-    """The matmul is the last to read its rows, so they would be free for a result that was allocated after it."""
-
+def test_a_large_call_frees_rows_after_their_last_use(kernels, played, monkeypatch):
     @replayed
-    def function(x, w, ids):
-        slices, _, row_indx = fused.sort(ids, 2, None)
-        held = [move(x, row_indx, None)]
-        return side_by_side(lambda: matmul(held.pop(), Projection(w), slices), lambda it: move(x, row_indx, None, it))
+    def function(x, index):
+        for _ in range(3):
+            x = rows.spread(x, index, None)
+        return x
 
     allocate, alive, most = torch_private.empty_on_current_device, weakref.WeakSet(), []
 
-    def watched(shape, *layout):
-        tensor = allocate(shape, *layout)
-        if len(shape) == 2:
-            alive.add(tensor.untyped_storage())
-            most.append(len(alive))
+    def watched(*layout):
+        tensor = allocate(*layout)
+        alive.add(tensor.untyped_storage())
+        most.append(len(alive))
         return tensor
 
     monkeypatch.setattr(torch_private, "empty_on_current_device", watched)
     monkeypatch.setattr(plans, "_MOST_SHARED_BYTES", 0)  # a small call frees nothing before its end
-    x, _, w, _ = fresh_call(kernels.device, 8)[1]
+    x = torch.randn(8, 32, device=kernels.device)
     for _ in range(2):
-        _, moved = function(x, w, kernels.tensor([[0]] * 8))
+        moved = function(x, kernels.tensor([*range(8)]))
         assert torch.equal(moved, x)
-    assert most == [1, 2, 3] and len(alive) == 2
-
-
-def test_large_calls_trade_no_memory_for_speed(kernels, played, monkeypatch):
-    call = fresh_call(kernels.device, 5)
-    expected = never_replayed(outputs_and_gradients, *call)
-    monkeypatch.setattr(fused, "_MOST_BYTES_FOR_OVERLAP", 0)
-    with mock.patch.object(fused, "side_by_side", wraps=side_by_side) as pairs:
-        torch.testing.assert_close(outputs_and_gradients(*call), expected, rtol=0, atol=0)
-    assert pairs.call_count == 1  # the first pair, which adds no memory
+    assert most == [1, 2, 2] and len(alive) == 1
 
 
 @pytest.mark.parametrize("kind", [torch.nn.Parameter, type("Tagged", (torch.Tensor,), {})])

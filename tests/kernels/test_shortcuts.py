@@ -15,8 +15,8 @@ from triton.backends.nvidia import driver  # noqa: E402
 
 from safe_ragged import backend, torch_private  # noqa: E402
 from safe_ragged.formats import Slices  # noqa: E402
-from safe_ragged.kernels.gemm.ragged import matmul  # noqa: E402
 from safe_ragged.kernels.gemm.tiles import Tiles  # noqa: E402
+from safe_ragged.kernels.products import matmul  # noqa: E402
 from safe_ragged.kernels.runtime import launching, replay, replayed, triton_private  # noqa: E402
 from safe_ragged.weights import Projection  # noqa: E402
 from tests.support.ahead_of_time import compile_only  # noqa: E402

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...formats import Gate
 from ...weights import Projection
 from ..gemm.gates import gated
-from ..gemm.product import product_arguments, tile_product
+from ..gemm.product import add_bias, product_arguments, tile_product
 from ..gemm.rounding import round_rows
 from ..gemm.tiles import Tiles, choose_tiles
 from ..runtime import cdiv, launch, power_of_two
@@ -51,6 +51,7 @@ def batch_matmul_kernel(
             X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, 0, 0, rows if GATE is None else tokens, is_row,
             expert, n, BN, BK, PAIRING, EVEN_K, PRECISION, K_MAJOR, PACKING, False,
         )  # fmt: skip
+        total = add_bias(total, w, expert, n, n_out, PAIRING)
         if GATE is not None:
             total = gated(total, alpha, limit, GATE, PAIRING)
         columns = n + tl.arange(0, total.shape[1])[None, :]

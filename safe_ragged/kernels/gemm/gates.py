@@ -63,6 +63,17 @@ def activate(gating, linear, alpha, limit, GATE: tl.constexpr):
 
 
 @triton.jit
+def through_gate(gating, linear, grad, alpha, limit, GATE: tl.constexpr):
+    """Return the activation, and from its gradient those of `gating` and `linear`."""
+    left, derivative, right = _factors(gating, linear, alpha, limit, GATE)
+    d_gating, d_linear = grad * right * derivative, grad * left
+    if GATE == "clamped_swiglu":
+        d_gating = tl.where(gating <= limit, d_gating, 0.0)
+        d_linear = tl.where(tl.abs(linear) <= limit, d_linear, 0.0)
+    return left * right, d_gating, d_linear
+
+
+@triton.jit
 def gated(total, alpha, limit, GATE: tl.constexpr, PAIRING: tl.constexpr):
     """The epilogue of the projection up: from `[rows, BN]` in the order of `weight_columns` to `[rows, BN // 2]`.
 
@@ -82,8 +93,8 @@ def gated(total, alpha, limit, GATE: tl.constexpr, PAIRING: tl.constexpr):
 @triton.jit(do_not_specialize=["n_slots"])
 def gate_backward_kernel(
     RowOf, Pre, DPre, Hidden, DWeights, Grad, BiasDots, Weights, weight_token_stride, weight_rank_stride, n_slots,
-    inner, alpha, limit, K: tl.constexpr, GATE: tl.constexpr, INTERLEAVED: tl.constexpr, SLOTS: tl.constexpr,
-    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    inner, alpha, limit, K: tl.constexpr, GATE: tl.constexpr, INTERLEAVED: tl.constexpr, WEIGHS: tl.constexpr,
+    SLOTS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A warp has one slot, so that its sum needs no barrier."""
     await_inputs(OVERLAP)
@@ -96,30 +107,26 @@ def gate_backward_kernel(
         columns, pairs = start + tl.arange(0, BLOCK)[None, :], 2 * start + tl.arange(0, 2 * BLOCK)[None, :]
         inside, is_pair = (row >= 0) & (columns < inner), (row >= 0) & (pairs < 2 * inner)
         if GATE == "relu2":
-            left = _relu(tl.load(Pre + row * inner + columns, mask=inside, other=0).to(tl.float32))
-            right = left
+            root = _relu(tl.load(Pre + row * inner + columns, mask=inside, other=0).to(tl.float32))
         elif INTERLEAVED:
             both = tl.load(Pre + row * 2 * inner + pairs, mask=is_pair, other=0).to(tl.float32)
             gating, linear = tl.split(tl.reshape(both, [SLOTS, BLOCK, 2]))
         else:
             gating = tl.load(Pre + row * 2 * inner + columns, mask=inside, other=0).to(tl.float32)
             linear = tl.load(Pre + row * 2 * inner + inner + columns, mask=inside, other=0).to(tl.float32)
-        if Grad is not None:
-            grad = tl.load(Grad + row * inner + columns, mask=inside, other=0).to(tl.float32)
-        if GATE != "relu2":
-            left, derivative, right = _factors(gating, linear, alpha, limit, GATE)
+        grad = 0.0 if Grad is None else tl.load(Grad + row * inner + columns, mask=inside, other=0).to(tl.float32)
+        if GATE == "relu2":
+            hidden = root * root
+        else:
+            hidden, d_gating, d_linear = through_gate(gating, linear, grad * weight, alpha, limit, GATE)
         if Hidden is not None:
-            tl.store(Hidden + row * inner + columns, left * right, mask=inside)
+            tl.store(Hidden + row * inner + columns, hidden * weight if WEIGHS else hidden, mask=inside)
         if DWeights is not None:
-            products += grad * left * right
-        if DPre is not None and GATE == "relu2":
-            tl.store(DPre + row * inner + columns, 2 * grad * weight * left, mask=inside)
-        elif DPre is not None:
-            d_gating, d_linear = grad * weight * right * derivative, grad * weight * left
-            if GATE == "clamped_swiglu":
-                d_gating = tl.where(gating <= limit, d_gating, 0.0)
-                d_linear = tl.where(tl.abs(linear) <= limit, d_linear, 0.0)
-            if INTERLEAVED:
+            products += grad * hidden
+        if DPre is not None:
+            if GATE == "relu2":
+                tl.store(DPre + row * inner + columns, 2 * grad * weight * root, mask=inside)
+            elif INTERLEAVED:
                 tl.store(DPre + row * 2 * inner + pairs, tl.interleave(d_gating, d_linear), mask=is_pair)
             else:
                 tl.store(DPre + row * 2 * inner + columns, d_gating, mask=inside)
@@ -139,13 +146,9 @@ def gate_backward(
     row_indx: Tensor,
     gate: Gate,
     needs: tuple[bool, bool, bool],
+    weighs: bool,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Go back through the routing weights and the activation.
-
-    `grad`, `[rows, inner]`, is the gradient of the activation before weighting. The results, each only if `needs`
-    asks, are the gradient of `pre`, the activation, and the gradient of `weights`, to which `bias_dots` is added.
-    Rows after the last kept one are left unwritten, and no matmul reads them.
-    """
+    """The results of `products.gate_gradient`, from the gradient of the activation before weighting."""
     inner = output_width(pre.shape[1], gate)
     d_pre = empty(pre, pre.shape) if needs[0] else None
     hidden = empty(pre, (pre.shape[0], inner)) if needs[1] else None
@@ -153,6 +156,6 @@ def gate_backward(
     launch(
         gate_backward_kernel, (cdiv(row_indx.numel(), 4), 1), row_indx, pre, d_pre, hidden, d_weights, grad, bias_dots,
         weights, *weights.stride(), row_indx.numel(), inner, gate.alpha, gate.limit, K=row_indx.shape[1],
-        GATE=gate.kind, INTERLEAVED=gate.interleaved, SLOTS=4, BLOCK=256, num_warps=4,
+        GATE=gate.kind, INTERLEAVED=gate.interleaved, WEIGHS=weighs, SLOTS=4, BLOCK=256, num_warps=4,
     )  # fmt: skip
     return d_pre, hidden, d_weights

@@ -25,6 +25,10 @@ class Update(NamedTuple):
     factor: Tensor
     """`[experts, rank, out]`."""
 
+    def from_expert(self, lowest: int) -> "Update":
+        (n_experts, *shape), strides = self.factor.shape, self.factor.stride()
+        return Update(self.rows, self.factor.as_strided((n_experts - lowest, *shape), strides, lowest * strides[0]))
+
 
 def product_arguments(
     x: Tensor, projection: Projection, gate: Gate | None, tiles: Tiles, transposed: bool = False
@@ -52,7 +56,7 @@ def tile_product(
     BN: tl.constexpr, BK: tl.constexpr, PAIRING: tl.constexpr, EVEN_K: tl.constexpr, PRECISION: tl.constexpr,
     K_MAJOR: tl.constexpr, PACKING: tl.constexpr, X_TMA: tl.constexpr,
 ):  # fmt: skip
-    """`[rows, BN]` in float32, with the bias, for the `weight_columns` of `n`.
+    """`[rows, BN]` in float32, for the `weight_columns` of `n`.
 
     TMA takes `height` rows of `X` from `start` on. Otherwise they are `sources`, masked by `is_row`.
     """
@@ -92,8 +96,14 @@ def tile_product(
 
     if TWO_PRODUCTS:
         total = tl.reshape(tl.permute(tl.join(total, second), [0, 2, 1]), [BM, BN])
+    return total
+
+
+@triton.jit
+def add_bias(total, w, expert, n, n_out, PAIRING: tl.constexpr):
+    """After every product, as in Hopper's kernels, so that both give the same bits."""
     if w.bias is not None:
-        outputs, is_output = weight_columns(n, n_out, BN, PAIRING)
+        outputs, is_output = weight_columns(n, n_out, total.shape[1], PAIRING)
         total += load_bias(w, expert, outputs, is_output)[None, :]
     return total
 

@@ -8,16 +8,13 @@ from triton.tools.ragged_tma import store_ragged
 
 from ...formats import BLOCK_SIZES, Gate, Slices, n_blocks
 from ...weights import Projection
-from .. import rows
 from ..rows import slice_span
-from ..runtime import cdiv, empty, launch, ragged_descriptor, suits_tma
+from ..runtime import cdiv, launch, ragged_descriptor, suits_tma
 from ..runtime.dependent import await_inputs
 from .gates import gated, output_width
 from .operands import halves, locate, precision
-from .product import Update, add_update, product_arguments, tile_product
-from .rounding import round_rows
-from .tiles import Tiles, choose_tiles, grid_size
-from .unpacking import suits_unpacking, unpacked_ranges
+from .product import Update, add_bias, add_update, product_arguments, tile_product
+from .tiles import Tiles, grid_size
 
 
 @triton.jit
@@ -89,6 +86,7 @@ def matmul_kernel(
         )  # fmt: skip
         if update is not None:
             total = add_update(total, update, start, height, expert, n, n_out, RANK, PAIRING, UPDATE_PRECISION)
+        total = add_bias(total, w, expert, n, n_out, PAIRING)
         left, right = halves(total)
         if PAIRING == "none":
             _store_half(Out, Pre, left, start, height, n, n_out, GATE, OUT_TMA)
@@ -104,7 +102,7 @@ def matmul_kernel(
             _store(Out, gated(total, alpha, limit, GATE, PAIRING), start, height, n, n_out, n_out, OUT_TMA)
 
 
-def _launch(
+def launch_matmul(
     out: Tensor,
     pre: Tensor | None,
     x: Tensor,
@@ -137,90 +135,3 @@ def _launch(
         FLATTEN=tiles.flatten, X_TMA=x_tma, OUT_TMA=out_tma, RANK=update.rows.shape[1] if update else 0,
         UPDATE_PRECISION=precision(x, update.rows if update else None), **constants,
     )  # fmt: skip
-
-
-def _run(
-    out: Tensor,
-    pre: Tensor | None,
-    x: Tensor,
-    projection: Projection,
-    slices: Slices,
-    gather: Tensor | None,
-    gate: Gate | None,
-    tiles: Tiles | None,
-    update: Update | None,
-    transposed: bool = False,
-) -> None:
-    """The last launch is always a matmul's, which `side_by_side` relies on."""
-    kernel = "gated" if gate and gate.n_parts == 2 else "matmul" if gather is None else "gathered"
-    n_rows = out.shape[0]
-    if tiles is None and suits_unpacking(projection, n_rows):
-        for lowest, dense, its_slices, its_tiles in unpacked_ranges(kernel, x, projection, slices, n_rows, transposed):
-            its_update = update and update._replace(factor=update.factor.select(0, lowest))  # only its address counts
-            _launch(out, pre, x, dense, its_slices, gather, gate, its_tiles, its_update)
-    else:
-        tiles = tiles or choose_tiles("transposed" if transposed else kernel, projection, n_rows, x.dtype)
-        _launch(out, pre, x, projection, slices, gather, gate, tiles, update, transposed)
-
-
-def matmul(
-    x: Tensor,
-    projection: Projection,
-    slices: Slices,
-    gather: Tensor | None = None,
-    *,
-    zero_rest: bool = False,
-    dtype: torch.dtype | None = None,
-    tiles: Tiles | None = None,
-    update: Update | None = None,
-) -> Tensor:
-    """Return `[rows, out]`: each slice of `x[gather]` through its expert. Other rows are zeros if `zero_rest` asks."""
-    n_rows = (x if gather is None else gather).shape[0]
-    out = empty(x, (n_rows, projection.shape[2]), dtype)
-    if zero_rest:
-        rows.zero_rest(out, slices)
-    _run(out, None, round_rows(x, projection.format), projection, slices, gather, None, tiles, update)
-    return out
-
-
-def input_gradient(
-    grad: Tensor,
-    projection: Projection,
-    slices: Slices,
-    gather: Tensor | None = None,
-    *,
-    zero_rest: bool = False,
-    dtype: torch.dtype | None = None,
-    update: Update | None = None,
-) -> Tensor:
-    """Return `[rows, in]`: each slice of `grad[gather]` times its expert's transposed matrix."""
-    if projection.scales is None:
-        transposed = Projection(projection.values.mT)
-        return matmul(grad, transposed, slices, gather, zero_rest=zero_rest, dtype=dtype, update=update)
-    n_rows = (grad if gather is None else gather).shape[0]
-    out = empty(grad, (n_rows, projection.shape[1]), dtype)
-    if zero_rest:
-        rows.zero_rest(out, slices)
-    _run(out, None, grad, projection._replace(bias=None), slices, gather, None, None, update, transposed=True)
-    return out
-
-
-def gated_matmul(
-    x: Tensor,
-    projection: Projection,
-    slices: Slices,
-    gather: Tensor,
-    gate: Gate,
-    *,
-    save: bool,
-    tiles: Tiles | None = None,
-    update: Update | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """Return the activation of `matmul`, `[rows, inner]`, and with `save` its input, `[rows, width]`."""
-    n_rows, width = gather.shape[0], projection.shape[2]
-    out, pre = empty(x, (n_rows, output_width(width, gate))), None
-    if save:
-        pre = empty(x, (n_rows, width))
-        rows.zero_rest(pre, slices)  # it leaves the operator
-    _run(out, pre, round_rows(x, projection.format), projection, slices, gather, gate, tiles, update)
-    return out, pre

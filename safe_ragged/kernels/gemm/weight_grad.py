@@ -7,12 +7,11 @@ from torch import Tensor
 from triton.tools.ragged_tma import load_ragged
 
 from ...formats import Slices
-from ...weights import Projection
 from ..rows import slice_span
 from ..runtime import cdiv, empty, launch, ragged_descriptor, suits_tma, whole_descriptor
 from ..runtime.dependent import await_inputs
 from .operands import halves, locate, multiply, precision
-from .tiles import Tiles, choose_tiles, grid_size
+from .tiles import Tiles, grid_size
 
 
 @triton.jit
@@ -88,12 +87,3 @@ def launch_weight_grad(out: Tensor, a: Tensor, gather: Tensor | None, b: Tensor,
         BM=tiles.m, BN=tiles.n, BK=tiles.k, GROUP=tiles.group, FLATTEN=tiles.flatten, PRECISION=precision(a, b),
         IN_TMA=in_tma, OUT_TMA=out_tma, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
-
-
-def weight_grad(x: Tensor, grad: Tensor, slices: Slices, like: Tensor, *, tiles: Tiles | None = None) -> Tensor:
-    """Return `x[slice].T @ grad[slice]` for each slice, laid out as `torch.empty_like(like)`."""
-    result = out = empty_like(like)
-    if out.stride(2) != 1:  # the transposed product, so that stores are dense
-        x, grad, out = grad, x, out.mT
-    launch_weight_grad(out, x, None, grad, slices, tiles or choose_tiles("weight_grad", Projection(out), x.shape[0]))
-    return result

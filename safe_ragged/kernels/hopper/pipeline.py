@@ -14,7 +14,7 @@ import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
 from triton.tools.ragged_tma import to_ragged_indices
 
 from ..gemm.operands import locate
@@ -22,10 +22,13 @@ from ..rows import slice_span
 from ..runtime.dependent import await_inputs
 from ..slots import load_experts
 
-if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8):
+_RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
+if _RELEASE < (3, 8):
     tma_load, tma_store = tma.async_copy_global_to_shared, tma.async_copy_shared_to_global
+    copy_async = async_copy.async_copy_global_to_shared
 else:
-    tma_load, tma_store = tma.async_load, tma.async_store
+    tma_load, tma_store, copy_async = tma.async_load, tma.async_store, async_copy.async_load
+reinterpret = gl.shared_memory_descriptor._reinterpret if _RELEASE < (3, 9) else gl.shared_memory_descriptor.reinterpret
 
 
 class Variant(NamedTuple):
@@ -101,9 +104,10 @@ def _find_tile(blocks, n_blocks, n_experts, n_rows, tile, P: gl.constexpr):
 
 
 @gluon.jit
-def _post_place(ring, stage, place):
+def post_place(ring, stage, place):
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     for i in gl.static_range(4):
-        ring[4].index(4 * stage + i).store(gl.full([1], place[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+        ring[4].index(4 * stage + i).store(gl.full([1], place[i], gl.int32, LAYOUT))
 
 
 @gluon.jit
@@ -168,7 +172,7 @@ def produce(X, Matrices, w, ring, blocks, Counter, n_experts, n_rows, P: gl.cons
             for step in range(P.steps):
                 mbarrier.wait(empty.index(stage), phase)
                 if step == 0:
-                    _post_place(ring, stage, place)
+                    post_place(ring, stage, place)
                 barrier = full.index(stage)
                 mbarrier.expect(barrier, X.block_type.nbytes + 2 * P.boxes * Matrices.block_type.nbytes)
                 for i in gl.static_range(2 * P.boxes):
@@ -183,7 +187,7 @@ def produce(X, Matrices, w, ring, blocks, Counter, n_experts, n_rows, P: gl.cons
         tile = gl.num_programs(0) + gl.atomic_add(Counter, 1, sem="relaxed")
     await_inputs(OVERLAP)
     mbarrier.wait(empty.index(stage), phase)
-    _post_place(ring, stage, (0, 0, 0, 0))
+    post_place(ring, stage, (0, 0, 0, 0))
     mbarrier.arrive(full.index(stage))
 
 

@@ -164,7 +164,7 @@ def _n_bytes(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -
 
 
 def write_plan(recording: Recording, arguments: Sequence[Memory], result: Any) -> Plan:
-    """Memory is allocated where the launcher did so, which `side_by_side` relies on, and freed after its last use."""
+    """Memory is allocated where the launcher did so, and freed after its last use."""
     writer, results = _Writer(), _memories(result)
     launches = [step for step in recording.steps if isinstance(step, Launched)]
     last_use = {memory: step for step in launches for memory in _memories(step.arguments) if memory not in results}

@@ -8,15 +8,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...formats import Slices
-from ...weights import LowRank, Projection
-from ..runtime import cdiv, empty, launch, power_of_two, strides
-from ..runtime.dependent import await_inputs
-from .product import Update
-from .ragged import matmul
-from .stacks import Stack, load_stack
-from .tiles import Tiles
-from .weight_grad import empty_like, launch_weight_grad
+from ..formats import Slices
+from ..weights import LowRank, Projection
+from .gemm.product import Update
+from .gemm.stacks import Stack, load_stack
+from .gemm.tiles import Tiles
+from .gemm.weight_grad import empty_like, launch_weight_grad
+from .products import matmul
+from .runtime import cdiv, empty, launch, power_of_two, strides
+from .runtime.dependent import await_inputs
 
 
 @triton.jit

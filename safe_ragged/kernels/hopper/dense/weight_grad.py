@@ -1,0 +1,122 @@
+"""The gradient of the matrices on the ring. A step sums over 64 rows of a slice, and either operand can be gathered."""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ....formats import Slices
+from ...gemm.operands import locate
+from ...rows import slice_span
+from ...runtime.dependent import await_inputs
+from . import ring as loop
+
+
+@gluon.jit
+def _load_box(Rows, gather, sources, start, size, row, column, exists, barrier, box, GATHERED: gl.constexpr):
+    if GATHERED:
+        loop.gather_box(Rows, gather, sources, column, exists, box)
+    else:
+        loop.load_box(Rows, start, gl.where(exists, size, 0), row, column, barrier, box)
+
+
+@gluon.jit
+def _produce(arguments, tiles_n, ring, P: gl.constexpr):
+    A, B, gather, Sizes, Offs, Counter, n_experts, n_rows, n_in, OVERLAP = arguments
+    await_inputs(OVERLAP)
+    BY_TMA: gl.constexpr = 4 * (P.gathered != "right") + P.height * (P.gathered != "left")
+    tiles_m = loop.split_rows(n_in, P)
+    stage, phase, tile = 0, 1, gl.program_id(0)
+    while tile < n_experts * tiles_m * tiles_n:
+        expert = tile // (tiles_m * tiles_n)
+        start, size = slice_span(gl.load(Offs + expert), gl.load(Sizes + expert), n_rows)
+        block, column = locate(tile % (tiles_m * tiles_n), tiles_m, tiles_n, P.group)
+        m, height = loop.block_rows(n_in, block, P)
+        place = gl.maximum(gl.cdiv(size, 64), 1), expert * n_in + m, height, column
+        coming = 0
+        if P.gathered is not None:
+            coming = loop.load_sources(gather, start, size, 0)
+        for step in range(place[0]):
+            sources = coming
+            if P.gathered is not None:
+                coming = loop.load_sources(gather, start, size, 64 * step + 64)
+            barrier = loop.open_stage(ring, stage, phase, place, step == 0, BY_TMA)
+            for i in gl.static_range(P.height):
+                box = loop.left_box(ring, stage, i, P)
+                _load_box(
+                    A,
+                    gather,
+                    sources,
+                    start,
+                    size,
+                    64 * step,
+                    m + 64 * i,
+                    64 * i < height,
+                    barrier,
+                    box,
+                    P.gathered == "left",
+                )
+            for i in gl.static_range(4):
+                box, exists = loop.right_box(ring, stage, i), (column < tiles_n - 1) | (i < P.last_boxes)
+                _load_box(
+                    B,
+                    gather,
+                    sources,
+                    start,
+                    size,
+                    64 * step,
+                    256 * column + 64 * i,
+                    exists,
+                    barrier,
+                    box,
+                    P.gathered == "right",
+                )
+            stage, phase = loop.close_stage(ring, stage, phase, P)
+        tile = loop.draw_tile(Counter)
+    loop.stop(ring, stage, phase, Counter, tile, n_experts * tiles_m * tiles_n, P)
+
+
+@gluon.jit
+def _store(total, Out, buffers, turn, place, row, FIRST: gl.constexpr, BOXES: gl.constexpr):
+    _, start, height, column = place
+    boxes = loop.boxes_of(total)
+    for i in gl.static_range(BOXES):
+        turn = loop.store_box(Out, buffers, turn, boxes[i], start, height, row, 256 * column + 64 * (FIRST + i))
+    return turn
+
+
+@gluon.jit
+def _compute(
+    Out, ring, buffers, state, place, ME: gl.constexpr, P: gl.constexpr, BOXES: gl.constexpr, SHARED: gl.constexpr
+):
+    stage, phase, turn = state
+    steps, _, height, _ = place
+    if height <= 64 * ME:
+        stage, phase = loop.skip(ring, stage, phase, steps, P)
+    else:
+        sums, stage, phase = loop.multiply(loop.zeros(BOXES, SHARED), ring, stage, phase, steps, ME, P, True, False)
+        if SHARED > 0:
+            turn = _store(sums[1], Out, buffers, turn, place, 128, 2 * ME, SHARED)
+        turn = _store(sums[0], Out, buffers, turn, place, 64 * ME, 0, BOXES)
+    return stage, phase, turn
+
+
+@gluon.jit(do_not_specialize=["stride", "n_sources", "n_experts", "n_rows", "tiles_n"])
+def dense_weight_grad_kernel(
+    Out, A, B, Gather, stride, n_sources, Sizes, Offs, Counter, n_experts, n_rows, n_in, tiles_n,
+    P: gl.constexpr, OVERLAP: gl.constexpr,
+):  # fmt: skip
+    """`Out` has all experts' rows, one below the other."""
+    sources = A, B, (Gather, stride, n_sources), Sizes, Offs, Counter, n_experts, n_rows, n_in, OVERLAP
+    loop.run(_produce, sources, _compute, Out, tiles_n, Out.dtype, P)
+
+
+def launch_weight_grad(out: Tensor, a: Tensor, b: Tensor, gather: Tensor | None, side: int, slices: Slices) -> None:
+    """Write `a[slice].T @ b[slice]` for each slice. `gather` chooses the rows of `a` if `side` is 0, or else of `b`."""
+    n_experts, n_in, n_out = out.shape
+    operands = [x if gather is not None and i == side else loop.ragged_boxes(x) for i, x in enumerate((a, b))]
+    loop.launch_ring(
+        dense_weight_grad_kernel, out.as_strided((n_experts * n_in, n_out), (n_out, 1), 0),
+        (*operands, *loop.gather_arguments((a, b)[side], gather), slices.sizes, slices.offs, slices.counter, n_experts,
+         (b, a)[side].shape[0], n_in),
+        n_out, "wgrad", gathered=None if gather is None else ("left", "right")[side],
+    )  # fmt: skip

@@ -1,0 +1,199 @@
+"""Hopper's Gluon kernels for 16-bit matrices. Without such a GPU they are only compiled."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import safe_ragged
+from safe_ragged import LoRA, moe_experts, quantize
+from safe_ragged.kernels import hopper
+from safe_ragged.kernels.runtime import device, replay
+from tests.conftest import poisoned_memory
+from tests.support.accuracy import assert_agree, assert_as_accurate_as_pytorch, outputs_and_gradients
+from tests.support.ahead_of_time import compile_only, registers_and_stack
+from tests.support.layers import ACTIVATIONS, layer_inputs, loop, ours
+
+pytestmark = pytest.mark.skipif(not hopper.IS_KNOWN_RELEASE, reason="needs a Triton that the kernels know")
+on_hopper = pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9, reason="needs a Hopper GPU"
+)
+
+# The activation, the dtype, the widths, whether the matrices are transposed, and whether there are biases.
+KINDS = {
+    "whole_tiles": ("swiglu", torch.bfloat16, 512, 256, True, False),
+    "interleaved": ("clamped", torch.bfloat16, 320, 448, False, True),
+    "float16": ("geglu", torch.float16, 192, 64, False, False),
+    "halves": ("geglu_tanh", torch.bfloat16, 384, 320, True, True),
+}
+SIZES = [131, 0, 9, 64, 300, 1, 128]
+
+
+@pytest.fixture
+def few_programs(monkeypatch):
+    """Each takes many tiles, and so goes round its ring."""
+    monkeypatch.setattr(device, "_describe", lambda where: device.Hardware("sm90", 3, True))
+    monkeypatch.setattr(replay, "_plans", {})
+    monkeypatch.setattr(replay, "_runs", {})
+    with poisoned_memory():
+        yield
+
+
+def layer(kind, where, n_tokens=500):
+    """The ids, with dropped and repeated slots and an idle expert, and the layer's inputs."""
+    _, dtype, hidden, inner, transposed, has_biases = KINDS[kind]
+    inputs = layer_inputs(where, dtype, n_tokens, 2, 6, hidden, inner, transposed=transposed)
+    ids = torch.randint(-1, 5, (n_tokens, 2), device=where)
+    return torch.where(ids == 3, 0, ids), inputs[: 6 if has_biases else 4]
+
+
+def factors_for(matrices, rank):
+    return [
+        w.new_empty(len(w), *shape).normal_(std=0.1)
+        for w in matrices
+        for shape in ((w.shape[1], rank), (rank, w.shape[2]))
+    ]
+
+
+def adapted(ids, activation, **options):
+    def run(a_up, b_up, a_down, b_down, *inputs):
+        return ours(ids, activation, lora_up=LoRA(a_up, b_up), lora_down=LoRA(a_down, b_down), **options)(*inputs)
+
+    return run
+
+
+def merged(ids, activation):
+    def run(a_up, b_up, a_down, b_down, x, weights, w_up, w_down, *biases):
+        return loop(ids, activation)(x, weights, w_up + a_up @ b_up, w_down + a_down @ b_down, *biases)
+
+    return run
+
+
+@on_hopper
+@pytest.mark.sanitize
+@pytest.mark.parametrize("gathers", [False, True])
+@pytest.mark.parametrize(("n_in", "n_out", "transposed"), [(64, 512, False), (448, 320, True), (256, 128, False)])
+def test_products_of_integers_are_exact(few_programs, n_in, n_out, transposed, gathers):
+    """Rows after the last slice are NaN, and some indices lie outside `x`."""
+
+    def integers(*shape):
+        return (torch.randint(-1, 2, shape) * (torch.rand(shape) < 0.3)).bfloat16()
+
+    def run(where):
+        metadata = safe_ragged.make_ragged_tensor_metadata(torch.tensor(SIZES, device=where), 700)
+        options = {"gather_indx": gather.to(where)} if gathers else {}
+        return outputs_and_gradients(
+            lambda x, w, bias: safe_ragged.ragged_matmul(x, w, metadata, bias=bias, **options),
+            [tensor.to(where) for tensor in (x, w, bias)],
+            grad.to(where),
+        )
+
+    x, bias, grad, gather = (
+        integers(700, n_in),
+        integers(7, n_out),
+        integers(700, n_out),
+        torch.randperm(700).int() - 70,
+    )
+    w = integers(7, n_out, n_in).mT if transposed else integers(7, n_in, n_out)
+    x[sum(SIZES) :] = grad[sum(SIZES) :] = torch.nan
+    gather[::50] = 700
+    for _ in range(2):
+        torch.testing.assert_close([got.cpu() for got in run("cuda")], run("cpu"), rtol=0, atol=0)
+
+
+@on_hopper
+@pytest.mark.sanitize
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_layer_is_as_accurate_as_pytorch_and_repeats(few_programs, kind):
+    (ids, inputs), (activation, plain) = layer(kind, "cuda"), ACTIVATIONS[KINDS[kind][0]]
+    assert_as_accurate_as_pytorch(ours(ids, activation), loop(ids, plain), inputs)
+    first, *others = (outputs_and_gradients(ours(ids, activation), inputs, inputs[0]) for _ in range(3))
+    torch.testing.assert_close(others, [first] * 2, rtol=0, atol=0)
+
+
+@on_hopper
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("kind", "rank"), [("whole_tiles", 8), ("interleaved", 72), ("float16", 16)])
+def test_lora_is_as_accurate_as_merging(few_programs, kind, rank):
+    (ids, inputs), (activation, plain) = layer(kind, "cuda"), ACTIVATIONS[KINDS[kind][0]]
+    inputs = [*factors_for(inputs[2:4], rank), *inputs]
+    assert_as_accurate_as_pytorch(adapted(ids, activation), merged(ids, plain), inputs)
+
+
+@on_hopper
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_token_has_the_bits_that_the_kernels_for_small_batches_give(kind):
+    (ids, inputs), activation = layer(kind, "cuda"), ACTIVATIONS[KINDS[kind][0]][0]
+    factors = factors_for(inputs[2:4], 16)
+    for function, first in ((ours, []), (adapted, factors)):
+        whole, part = (
+            function(ids[:n], activation, batch_invariant=True)(*first, inputs[0][:n], inputs[1][:n], *inputs[2:])
+            for n in (500, 20)
+        )
+        assert torch.equal(whole[:20], part)
+
+
+@on_hopper
+@pytest.mark.sanitize
+def test_unpacked_ranges_of_experts_take_their_own_factors(few_programs):
+    ids, (x, weights, *matrices) = layer("whole_tiles", "cuda")
+    packed, factors = [quantize(w, "mxfp4") for w in matrices], factors_for(matrices, 16)
+    got, expected = (
+        outputs_and_gradients(
+            lambda *leaves, ws=ws: adapted(ids, "swiglu")(*leaves, *ws), [*factors, x, weights], torch.ones_like(x)
+        )
+        for ws in (packed, [w.dequantize(x.dtype) for w in packed])
+    )
+    assert torch.equal(got[0], expected[0])
+    for mine, theirs in zip(got, expected, strict=True):
+        assert_agree(mine, theirs)
+
+
+@on_hopper
+@pytest.mark.sanitize
+def test_sorted_rows_after_the_last_slice_are_never_read(few_programs):
+    x, _, *matrices = layer_inputs("cuda", torch.bfloat16, 700, 1, len(SIZES), 512, 256, transposed=True)[:4]
+    counts, n_rows = torch.tensor(SIZES, device="cuda"), sum(SIZES)
+    x[n_rows:] = torch.nan
+    ids = torch.repeat_interleave(counts)[:, None]
+    got = outputs_and_gradients(lambda x, *ws: safe_ragged.sorted_experts(x, counts, *ws), [x, *matrices], x)
+    whole = outputs_and_gradients(
+        lambda x, *ws: ours(ids)(x, ids * 0 + x.new_ones(1), *ws), [x[:n_rows], *matrices], x[:n_rows]
+    )
+    assert not got[0][n_rows:].any() and not got[1][n_rows:].any()
+    torch.testing.assert_close([got[0][:n_rows], got[1][:n_rows], *got[2:]], whole, rtol=0, atol=0)
+
+
+def compiled_for(function, inputs):
+    with compile_only("sm_90") as compiled:
+        outputs_and_gradients(function, inputs, torch.zeros_like(inputs[0]))
+    return compiled
+
+
+@pytest.mark.parametrize("kind", ["whole_tiles", "interleaved"])
+def test_the_kernels_compile_and_fit(kind):
+    """Only the epilogue that goes back through the gate may spill, and no product may wait for the one before."""
+    ids, inputs = layer(kind, "cpu")
+    compiled = compiled_for(ours(ids, ACTIVATIONS[KINDS[kind][0]][0]), inputs)
+    products = [kernel for kernel in compiled if "wgmma" in kernel.asm["ptx"]]
+    assert [kernel.name for kernel in products] == [
+        f"dense_{name}_kernel" for name in 3 * ["matmul"] + ["weight_grad", "matmul", "weight_grad"]
+    ]
+    assert all(kernel.metadata.shared <= 227 * 1024 for kernel in products)
+    stacks = [registers_and_stack(kernel)[1] for kernel in products]
+    assert stacks.pop(2) <= 320 and max(stacks) <= 32
+
+
+def test_other_calls_go_to_the_portable_kernels(monkeypatch):
+    def takes_hopper(ids, x, weights, w_up, w_down):
+        with compile_only("sm_90") as compiled, torch.no_grad():
+            moe_experts(x, ids, weights, w_up, w_down)
+        return [kernel.name == "dense_matmul_kernel" for kernel in compiled if "matmul" in kernel.name]
+
+    ids, (x, weights, w_up, w_down) = layer("whole_tiles", "cpu")
+    assert takes_hopper(ids, x, weights, w_up, w_down) == [True, True]
+    assert takes_hopper(ids[:100], x[:100], weights[:100], w_up, w_down) == [False, False]
+    assert takes_hopper(ids, x[:, :496], weights, w_up[:, :496], w_down[..., :496]) == [False, False]
+    assert takes_hopper(ids, x.T.contiguous().T, weights, w_up, w_down) == [False, True]
+    monkeypatch.setattr(hopper, "IS_KNOWN_RELEASE", False)
+    assert takes_hopper(ids, x, weights, w_up, w_down) == [False, False]
