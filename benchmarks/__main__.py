@@ -65,8 +65,8 @@ def main():
     parts = arguments.parts or PARTS
     if unknown := set(parts) - set(PARTS):
         parser.error(f"unknown part: {', '.join(sorted(unknown))}")
-    if arguments.peers and not (arguments.peers / bundle.ARCHIVE).is_file():
-        parser.error(f"--peers: expected a folder with {bundle.ARCHIVE}, got {arguments.peers}")
+    if arguments.peers and not bundle.found_in(arguments.peers):
+        parser.error(f"--peers: expected a folder that benchmarks.peers.pack wrote, got {arguments.peers}")
     if arguments.from_json:
         results = {
             part: result for part, result in json.loads(arguments.from_json.read_text()).items() if part in parts

@@ -1,6 +1,7 @@
 """Two clocks: the device's, through a replayed CUDA graph, and the host's."""
 
 import functools
+import math
 import random
 import statistics
 import time
@@ -90,3 +91,32 @@ def compare_wall_us(contenders: Mapping[Key, Call], rounds: int = 21, batch_us: 
     counts = {key: max(int(batch_us / _batch_us(call, 2)), 1) for key, call in contenders.items()}
     samples = [{key: _batch_us(call, counts[key]) for key, call in contenders.items()} for _ in range(rounds)]
     return {key: statistics.median(sample[key] for sample in samples) for key in contenders}
+
+
+def _cold_us(call: Call, ballast: torch.Tensor) -> float:
+    """The device's time for one eager call. Clearing `ballast` empties L2, and gives the host time to queue it."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    for _ in range(3):
+        ballast.zero_()
+        start.record()
+        call()
+        end.record()
+        device_waited = start.query()  # as when the call had to load its kernel
+        end.synchronize()
+        if not device_waited:
+            break
+    return 1000 * start.elapsed_time(end)
+
+
+def fastest(candidates: Mapping[Key, Call]) -> Key:
+    """Time each candidate once, drop the slower half, and repeat. One that raises is dropped, unless it is the last."""
+    ballast = torch.empty(2**29, dtype=torch.int32, device="cuda")
+    totals = dict.fromkeys(candidates, 0.0)
+    while len(totals) > 1:
+        for key in random.Random(len(totals)).sample(list(totals), len(totals)):
+            try:
+                totals[key] += _cold_us(candidates[key], ballast)
+            except Exception:
+                totals[key] = math.inf
+        totals = {key: totals[key] for key in sorted(totals, key=totals.get)[: (len(totals) + 1) // 2]}
+    return next(iter(totals))

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from safe_ragged import reference, route
 from safe_ragged.formats import Gate, Slices
+from safe_ragged.kernels import products
 from safe_ragged.kernels.decoding import few_tokens, small_batch
-from safe_ragged.kernels.gemm import ragged, tiles
+from safe_ragged.kernels.gemm import tiles
 from safe_ragged.kernels.gemm.tiles import Problem, Tiles
-from safe_ragged.kernels.gemm.weight_grad import weight_grad
 from safe_ragged.kernels.runtime import hardware
 from safe_ragged.reference.gates import apply_gate
 from safe_ragged.weights import Projection
@@ -128,11 +128,11 @@ def prepare(layer, problem, skew=0.0):
 
     def call(w, choice):
         if kernel == "weight_grad":
-            return weight_grad(x, grad, slices, w, tiles=choice)
+            return products.weight_grad(x, grad, slices, w, tiles=choice)
         if kernel == "gated":
-            return ragged.gated_matmul(x, Projection(w), slices, gather, gate, save=False, tiles=choice)[0]
+            return products.gated_matmul(x, Projection(w), slices, gather, gate, save=False, tiles=choice)[0]
         if is_sorted:
-            return ragged.matmul(x, Projection(w), slices, gather, tiles=choice)
+            return products.matmul(x, Projection(w), slices, gather, tiles=choice)
         project = few_tokens.slot_matmul if kernel.endswith("decode") else small_batch.batch_matmul
         return project(x, Projection(w), ids, None, gate, tiles=choice)[0]
 

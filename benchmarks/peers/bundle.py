@@ -1,4 +1,4 @@
-"""Make the archive that `pack` writes importable."""
+"""Make the archives that `pack` writes importable."""
 
 import hashlib
 import os
@@ -7,18 +7,33 @@ import sys
 import tarfile
 from pathlib import Path
 
-ARCHIVE = "quant/quant.tar.gz"
+BUNDLES = ("quant", "sonic")
+
+
+def found_in(folder):
+    """The archives of each bundle in `folder`."""
+    return {name: archives for name in BUNDLES if (archives := sorted((folder / name).glob("*.tar.*")))}
+
+
+def _unpack(archives):
+    """To the same place in every run, so that the compilers' caches stay valid."""
+    digest = hashlib.sha256(b"".join(archive.read_bytes() for archive in archives)).hexdigest()
+    site = Path.home() / ".cache/safe_ragged/peers" / digest[:16]
+    if not (site / "done").exists():
+        for archive in archives:
+            with tarfile.open(archive, "r|*", bufsize=1 << 16) as tar:
+                tar.extractall(site, filter="data")
+        (site / "done").touch()
+    return site
 
 
 def install(folder):
     """Processes that are spawned afterwards inherit the path and the environment."""
-    archive = folder / ARCHIVE
-    # The same place in every run, so that the compilers' caches stay valid.
-    site = Path.home() / ".cache/safe_ragged/peers" / hashlib.sha256(archive.read_bytes()).hexdigest()[:16]
-    if not (site / "done").exists():
-        with tarfile.open(archive, "r|*", bufsize=1 << 16) as tar:
-            tar.extractall(site, filter="data")
-        (site / "done").touch()
-    sys.path.insert(0, str(site))
+    for name, archives in found_in(folder).items():
+        site = _unpack(archives)
+        sys.path.insert(0, str(site))
+        if name == "sonic":
+            sys.path.insert(0, str(site / "nvidia_cutlass_dsl/python_packages"))
+            os.environ.setdefault("QUACK_CACHE_DIR", str(site / "quack_cache"))
     if nvcc := shutil.which("nvcc"):  # DeepGEMM compiles with it
         os.environ.setdefault("CUDA_HOME", str(Path(nvcc).resolve().parents[1]))

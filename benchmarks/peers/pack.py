@@ -1,7 +1,7 @@
-"""Pack vLLM's Triton and Marlin kernels, DeepGEMM and Humming for `python -m benchmarks --peers DIR`.
+"""Pack SonicMoE, vLLM's Triton and Marlin kernels, DeepGEMM and Humming for `python -m benchmarks --peers DIR`.
 
 They are cut out of pinned wheels, for Python 3.12, PyTorch 2.11 and a Hopper GPU. This needs x86-64 Linux with pip,
-strip and zstd, and a few minutes. The archive holds other people's code, so keep DIR out of git.
+strip and zstd, and a few minutes. The archives hold other people's code, so keep DIR out of git.
 """
 
 import argparse
@@ -9,16 +9,16 @@ import ast
 import copy
 import os
 import re
+import shutil
 import struct
 import subprocess
 import sys
-import tarfile
 import tempfile
 import zipfile
 from fnmatch import fnmatch
 from pathlib import Path
 
-from .bundle import ARCHIVE
+from .bundle import BUNDLES
 
 PLATFORMS = ["manylinux_2_28", "manylinux_2_27", "manylinux_2_24", "manylinux_2_17", "manylinux2014"]
 
@@ -73,11 +73,12 @@ def wheel(folder, name, version):
     return zipfile.ZipFile(next(folder.glob(pattern)))
 
 
-def extract(whl, into, under="", keep=("*",)):
-    """The wheel's files below `under` whose remaining path matches a pattern in `keep`."""
+def extract(whl, into, under="", keep=("*",), drop=()):
+    """The wheel's files below `under` whose remaining path matches a pattern in `keep`, and none in `drop`."""
     for info in whl.infolist():
         name = info.filename.removeprefix(under)
-        if info.filename.startswith(under) and not info.is_dir() and any(fnmatch(name, pattern) for pattern in keep):
+        is_kept, is_dropped = (any(fnmatch(name, pattern) for pattern in patterns) for patterns in (keep, drop))
+        if info.filename.startswith(under) and not info.is_dir() and is_kept and not is_dropped:
             info = copy.copy(info)
             info.filename = name
             os.chmod(whl.extract(info, into), 0o755 if info.external_attr >> 16 & 0o111 else 0o644)
@@ -124,7 +125,7 @@ def compile_marlin(library, nvcc):
     library.write_bytes(data)
 
 
-def pack(wheels, work, out):
+def cut_quant(wheels, work):
     vllm, moe = wheel(wheels, "vllm", "0.35.0"), work / "vllm_moe"
     extract(vllm, moe, under="vllm/", keep=["_moe_C_stable_libtorch.abi3.so", "scalar_type.py"])
     compile_marlin(moe / "_moe_C_stable_libtorch.abi3.so", wheel(wheels, "nvidia_cuda_nvcc", "13.2.78"))
@@ -135,10 +136,14 @@ def pack(wheels, work, out):
     extract(vllm, work, under="vllm/third_party/", keep=["deep_gemm/*"])
     run("strip", "--strip-debug", work / "deep_gemm/_C_extension.abi3.so")
     extract(wheel(wheels, "humming_kernels", "0.1.21.post1"), work, keep=["humming/*"])
-    (out / ARCHIVE).parent.mkdir(parents=True, exist_ok=True)
-    with tarfile.open(out / ARCHIVE, "w:gz", compresslevel=6) as tar:
-        for path in sorted(work.iterdir()):
-            tar.add(path, path.name)
+
+
+def cut_sonic(wheels, work):
+    extract(wheel(wheels, "nvidia_cutlass_dsl_libs_base", "4.4.2"), work, drop=["*.a"])
+    extract(wheel(wheels, "nvidia_cutlass_dsl", "4.4.2"), work)
+    extract(wheel(wheels, "sonic_moe", "0.1.2.post1"), work)
+    extract(wheel(wheels, "quack_kernels", "0.3.11"), work)
+    extract(wheel(wheels, "apache_tvm_ffi", "0.1.9"), work, drop=["tvm_ffi/3rdparty/*", "tvm_ffi/src/*"])
 
 
 def main():
@@ -147,8 +152,9 @@ def main():
     parser.add_argument("--wheels", type=Path, help="reuse the wheels in this folder, and keep new ones there")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as tmp:
-        pack(arguments.wheels or Path(tmp, "wheels"), Path(tmp, "work"), arguments.dir)
-    print("wrote", arguments.dir / ARCHIVE)
+        for name in BUNDLES:
+            {"quant": cut_quant, "sonic": cut_sonic}[name](arguments.wheels or Path(tmp, "wheels"), Path(tmp, name))
+            print("wrote", shutil.make_archive(arguments.dir / name / name, "xztar", Path(tmp, name)))
 
 
 if __name__ == "__main__":
