@@ -147,7 +147,7 @@ def gate_gradient(
     """
     if needs[0] and gate.n_parts == 2 and down.scales is None:
         transposed = Projection(down.values.mT)
-        if dense.suits_matmul(order.slices, pre, grad, transposed, update) and not dense.KNOBS.get("unfused"):
+        if dense.suits_matmul(order.slices, pre, grad, transposed, update):
             return dense.gate_gradient(grad, transposed, order, pre, weights, gate, needs, bias_dots, update, weighs)
     d_hidden = None
     if needs[0] or needs[2]:
@@ -174,7 +174,8 @@ def weight_grad(
     if out.stride(2) != 1:  # the transposed product, so that stores are dense
         operands, out, side = [grad, x], out.mT, 1 - side
     is_dense = tiles is None and dense.suits_weight_grad(slices, out, x, grad)
-    if gather is not None and (not is_dense or dense.KNOBS.get("spread")):
+    # Hopper's kernel gathers again for each tile across the other operand. Past this width, one copy costs less.
+    if gather is not None and (not is_dense or operands[1 - side].shape[1] > 4096):
         operands[side], gather = rows.spread(operands[side], gather, None), None
     a, b = operands
     if is_dense:

@@ -1,4 +1,4 @@
-"""Hopper's Gluon kernels for packed weights: a candidate for the fused layer's inference.
+"""Hopper's Gluon kernels for packed weights: a candidate for the layer's inference. `dense` has those for 16 bits.
 
 Gluon has no interpreter. So these kernels reach matrices and rows only through TMA descriptors, and scales and biases
 only through clamped indices. Every call that they do not suit goes to their portable twins in `gemm`.
@@ -14,7 +14,7 @@ from ...formats import MAX_HOPPER_SLOTS, Gate
 from ...weights import Projection
 from ..runtime import hardware, is_aligned, suits_tma
 
-# Gluon changes between releases. Before you add one, run tests/kernels/test_hopper.py with it on a GPU.
+# Gluon changes between releases. Before you add one, run tests/kernels/test_hopper*.py with it on a GPU.
 KNOWN_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 IS_KNOWN_RELEASE = ".".join(triton.__version__.split(".")[:2]) in KNOWN_RELEASES
 

@@ -16,7 +16,6 @@ from ...gemm.product import Update
 from ...runtime import empty, hardware, launch, suits_tma
 from ...runtime.dependent import await_inputs
 
-KNOBS: dict[str, Any] = {}
 # In an average slice. Below this, reading the matrices takes all the time, and small tiles spread that better.
 FEWEST_ROWS = 48
 

@@ -29,13 +29,12 @@ def _side_by_side(left, right):
 
 
 @gluon.jit
-def forward(total, results, buffers, turn, place, row, FIRST: gl.constexpr, BOXES: gl.constexpr, P: gl.constexpr):
-    """`total` has so many of a tile's boxes, from the `FIRST` on, for the 64 rows from `row` on."""
+def forward(total, results, buffers, turn, place, ME: gl.constexpr, P: gl.constexpr, BOXES: gl.constexpr):
     Out, Pre, Bias, bias_stride, n_out, alpha, limit = results
     expert, start, height, column = place
-    boxes = loop.boxes_of(total)
-    for i in gl.static_range(FIRST, FIRST + BOXES):
-        box, n = boxes[i - FIRST], box_column(column, i, n_out, P.pairing)
+    boxes, row = loop.boxes_of(total), 64 * ME
+    for i in gl.static_range(BOXES):
+        box, n = boxes[i], box_column(column, i, n_out, P.pairing)
         if Bias is not None:
             columns = n + gl.arange(0, 64, gl.SliceLayout(0, box.type.layout))
             box += gl.load(Bias + expert.to(gl.int64) * bias_stride + columns).to(gl.float32)[None, :]
@@ -71,7 +70,7 @@ def backward(
     for i in gl.static_range(BOXES):
         grad = boxes[i]
         mbarrier.wait(ring[2].index(stage), phase)
-        left, right = loop.left_box(ring, stage, ME, P), loop.right_box(ring, stage, ME)
+        left, right = loop.left_box(ring, stage, ME), loop.right_box(ring, stage, ME)
         if P.pairing == "halves":
             gating, linear = left.load(LAYOUT), right.load(LAYOUT)
         else:

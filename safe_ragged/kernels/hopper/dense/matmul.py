@@ -28,14 +28,14 @@ def _add(a, b):
 
 
 @gluon.jit
-def _find_expert(slices, tile, expert, before, tiles_n, P: gl.constexpr):
+def _find_expert(slices, tile, expert, before, tiles_n):
     """Move on from `expert`, which has `before` tiles before it, to the one that has `tile`, or past the last."""
     Sizes, Offs, _, n_experts, n_rows = slices
     passed = 32
     while (passed == 32) & (expert < n_experts):
         ids = expert + gl.arange(0, 32, gl.BlockedLayout([1], [32], [4], [0]))
         offs, sizes = gl.load(Offs + ids, ids < n_experts, other=0), gl.load(Sizes + ids, ids < n_experts, other=0)
-        counts = loop.split_rows(slice_span(offs, sizes, n_rows)[1], P) * tiles_n
+        counts = gl.cdiv(slice_span(offs, sizes, n_rows)[1], 128) * tiles_n
         is_passed = before + gl.associative_scan(counts, 0, _add) <= tile
         passed = gl.sum(is_passed.to(gl.int32), 0)
         expert += passed
@@ -49,57 +49,39 @@ def _load_step(
     K_MAJOR: gl.constexpr, P: gl.constexpr,
 ):  # fmt: skip
     expert, start, height, column = place
-    barrier = loop.open_stage(ring, stage, phase, place, is_first, 4 + (P.height if sources is None else 0))
+    barrier = loop.open_stage(ring, stage, phase, place, is_first, 6 if sources is None else 4)
     for i in gl.static_range(4):
         n = box_column(column, i, n_out, "none" if P.backward else P.pairing)
         at = [expert, n, 64 * step] if K_MAJOR else [expert, 64 * step, n]
         tma_load(Matrices, at, barrier, loop.right_box(ring, stage, i))
-    for i in gl.static_range(P.height):
+    for i in gl.static_range(2):
         if sources is None:
-            loop.load_box(X, start, height, 64 * i, 64 * step, barrier, loop.left_box(ring, stage, i, P))
+            loop.load_box(X, start, height, 64 * i, 64 * step, barrier, loop.left_box(ring, stage, i))
         else:
-            loop.gather_box(X, gather, sources[i], 64 * step, True, loop.left_box(ring, stage, i, P))
+            loop.gather_box(X, gather, sources[i], 64 * step, True, loop.left_box(ring, stage, i))
     return loop.close_stage(ring, stage, phase, P)
 
 
 @gluon.jit
-def _prefetch_pre(PreRows, place, n_out, P: gl.constexpr):
-    """Into L2. All programs end their tiles at about the same time, and would then wait for memory together."""
-    CODE: gl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
-    _, start, height, column = place
-    rows = gl.minimum(gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), height - 1)
-    Rows = PreRows + (start + rows).to(gl.int64) * (2 * n_out)
-    for i in gl.static_range(8):
-        n = gl.minimum(pre_columns(column, i // 2, n_out, P)[i % 2], 2 * n_out - 64)
-        gl.inline_asm_elementwise(CODE, "=r,l", [Rows + n], gl.int32, False, 1)
-
-
-@gluon.jit
 def _produce(arguments, tiles_n, ring, P: gl.constexpr):
-    X, gather, Matrices, UpdateRows, Factor, Pre, PreRows, slices, steps, update_steps, n_out, OVERLAP = arguments
+    X, gather, Matrices, UpdateRows, Factor, Pre, slices, steps, update_steps, n_out, OVERLAP = arguments
     Sizes, Offs, Counter, n_experts, n_rows = slices
     await_inputs(OVERLAP)
     stage, phase, tile = 0, 1, gl.program_id(0)
-    expert, before = _find_expert(slices, tile, gl.to_tensor(0), gl.to_tensor(0), tiles_n, P)
+    expert, before = _find_expert(slices, tile, gl.to_tensor(0), gl.to_tensor(0), tiles_n)
     while expert < n_experts:
         first, size = slice_span(gl.load(Offs + expert), gl.load(Sizes + expert), n_rows)
-        block, column = locate(tile - before, loop.split_rows(size, P), tiles_n, P.group)
-        skipped, height = loop.block_rows(size, block, P)
-        start = first + skipped
+        block, column = locate(tile - before, gl.cdiv(size, 128), tiles_n, 8)
+        start, height = first + 128 * block, gl.minimum(size - 128 * block, 128)
         place = expert, start, height, column
         if P.gathered is None:
             sources: gl.constexpr = None
-        elif P.height == 2:
-            sources = [loop.load_sources(gather, start, height, row) for row in (0, 64)]
         else:
-            sources = [loop.load_sources(gather, start, height, row) for row in (0, 64, 128)]
+            sources = [loop.load_sources(gather, start, height, row) for row in (0, 64)]
         for step in range(steps):
             stage, phase = _load_step(
                 X, gather, sources, Matrices, ring, stage, phase, place, step, n_out, step == 0, P.k_major, P
             )
-            if P.prefetch:
-                if step == gl.maximum(steps - P.prefetch, 0):
-                    _prefetch_pre(PreRows, place, n_out, P)
         if Factor is not None:
             for step in range(update_steps):
                 stage, phase = _load_step(
@@ -110,18 +92,16 @@ def _produce(arguments, tiles_n, ring, P: gl.constexpr):
                 barrier = loop.open_stage(ring, stage, phase, place, False, 4)
                 left, right = pre_columns(column, box, n_out, P)
                 for i in gl.static_range(2):
-                    loop.load_box(Pre, start, height, 64 * i, left, barrier, loop.left_box(ring, stage, i, P))
+                    loop.load_box(Pre, start, height, 64 * i, left, barrier, loop.left_box(ring, stage, i))
                     loop.load_box(Pre, start, height, 64 * i, right, barrier, loop.right_box(ring, stage, i))
                 stage, phase = loop.close_stage(ring, stage, phase, P)
         tile = loop.draw_tile(Counter)
-        expert, before = _find_expert(slices, tile, expert, before, tiles_n, P)
+        expert, before = _find_expert(slices, tile, expert, before, tiles_n)
     loop.stop(ring, stage, phase, Counter, tile, before, P)
 
 
 @gluon.jit
-def _compute(
-    operands, ring, buffers, state, place, ME: gl.constexpr, P: gl.constexpr, BOXES: gl.constexpr, SHARED: gl.constexpr
-):
+def _compute(operands, ring, buffers, state, place, ME: gl.constexpr, P: gl.constexpr, BOXES: gl.constexpr):
     results, routing, steps, update_steps = operands
     stage, phase, turn = state
     _, start, height, _ = place
@@ -129,20 +109,18 @@ def _compute(
         n_stages = steps + (0 if update_steps is None else update_steps) + (BOXES if P.backward else 0)
         stage, phase = loop.skip(ring, stage, phase, n_stages, P)
     else:
-        sums = loop.zeros(BOXES, SHARED)
+        total = loop.zeros(BOXES)
         if P.backward:
-            rows = 64 * ME + gl.arange(0, 64, gl.SliceLayout(1, sums[0].type.layout))
+            rows = 64 * ME + gl.arange(0, 64, gl.SliceLayout(1, total.type.layout))
             slots = gl.load(routing[0] + start + rows, mask=rows < height, other=-1)
-        sums, stage, phase = loop.multiply(sums, ring, stage, phase, steps, ME, P, False, P.k_major)
+        total, stage, phase = loop.multiply(total, ring, stage, phase, steps, ME, P, False, P.k_major)
         if update_steps is not None:
-            sums, stage, phase = loop.multiply(sums, ring, stage, phase, update_steps, ME, P, False, False)
+            total, stage, phase = loop.multiply(total, ring, stage, phase, update_steps, ME, P, False, False)
         if P.backward:
             state = stage, phase, turn
-            stage, phase, turn = backward(sums[0], slots, results, routing, ring, buffers, state, place, ME, P, BOXES)
+            stage, phase, turn = backward(total, slots, results, routing, ring, buffers, state, place, ME, P, BOXES)
         else:
-            if SHARED > 0:
-                turn = forward(sums[1], results, buffers, turn, place, 128, 2 * ME, SHARED, P)
-            turn = forward(sums[0], results, buffers, turn, place, 64 * ME, 0, BOXES, P)
+            turn = forward(total, results, buffers, turn, place, ME, P, BOXES)
     return stage, phase, turn
 
 
@@ -152,7 +130,7 @@ _ANY_VALUE = "x_stride n_sources token_stride rank_stride k n_experts n_rows ste
 @gluon.jit(do_not_specialize=_ANY_VALUE.split())
 def dense_matmul_kernel(
     Out, Second, X, Gather, x_stride, n_sources, Matrices, Bias, bias_stride, UpdateRows, Factor,
-    Pre, PreRows, Slots, Weights, Dots, token_stride, rank_stride, k, Sizes, Offs, Counter, n_experts, n_rows,
+    Pre, Slots, Weights, Dots, token_stride, rank_stride, k, Sizes, Offs, Counter, n_experts, n_rows,
     steps, update_steps, n_out, alpha, limit, tiles_n, P: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
     """`n_out` is the width after the gate. `Second` takes the gate's input, or in the backward pass its output."""
@@ -160,7 +138,7 @@ def dense_matmul_kernel(
     results = Out, Second, Bias, bias_stride, n_out, alpha, limit
     routing = Slots, Weights, Dots, token_stride, rank_stride, k
     loop.run(
-        _produce, (X, gather, Matrices, UpdateRows, Factor, Pre, PreRows, slices, steps, update_steps, n_out, OVERLAP),
+        _produce, (X, gather, Matrices, UpdateRows, Factor, Pre, slices, steps, update_steps, n_out, OVERLAP),
         _compute, (results, routing, steps, update_steps), tiles_n, Out.dtype, P,
     )  # fmt: skip
 
@@ -196,13 +174,12 @@ def launch_matmul(
         loop.ragged_boxes(second), loop.ragged_boxes(x) if gather is None else x, *loop.gather_arguments(x, gather),
         loop.stacked_boxes(w.mT if k_major else w), bias, strides(bias, 2)[0],
         update and loop.ragged_boxes(update.rows), update and loop.stacked_boxes(update.factor),
-        loop.ragged_boxes(pre), pre, *(routing or [None] * 6), slices.sizes, slices.offs, slices.counter,
+        loop.ragged_boxes(pre), *(routing or [None] * 6), slices.sizes, slices.offs, slices.counter,
         n_experts, out.shape[0], n_in // 64, update and cdiv(update.rows.shape[1], 64),
         width if routing else out.shape[1], *(gate[1:] if gate else (0.0, 0.0)),
     )  # fmt: skip
     loop.launch_ring(
-        dense_matmul_kernel, out, arguments, int(width), "back" if routing else "gated" if gate else "plain",
-        gathered=None if gather is None else "left", k_major=k_major,
+        dense_matmul_kernel, out, arguments, int(width), gathered=None if gather is None else "left", k_major=k_major,
         gate=gate and gate.kind, pairing=pairing_of(gate), backward=routing is not None, weighs=weighs,
     )  # fmt: skip
 

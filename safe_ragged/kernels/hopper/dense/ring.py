@@ -1,8 +1,8 @@
 """The main loop for 16-bit operands. All data moves in boxes of 64 by 64.
 
-A stage of the ring has four boxes of the right operand, so a tile has 256 columns, and up to `P.height` of the left one.
-Each of the two consumers multiplies one box of rows, and they share a third by its columns. The producer is a whole warp
-group, because TMA cannot gather. It draws tiles from a counter, which the last draw sets to 0 again.
+A stage of the ring has two boxes of the left operand and four of the right one, so a tile is 128 by 256. Each of the
+two consumers multiplies one box of rows. The producer is a whole warp group, because TMA cannot gather. It draws tiles
+from a counter, which the last draw sets to 0 again.
 
 Triton 3.6 loses a constant that lies in a tuple inside a tuple. So the kernels take no tuple, and specialise no integer
 that could be 1.
@@ -26,19 +26,9 @@ from triton.tools.ragged_tma import to_ragged_indices
 from ...gemm.operands import halves
 from ...runtime import Descriptor, cdiv, hardware, launch, ragged_descriptor, whole_descriptor
 from ..pipeline import copy_async, next_place, next_stage, post_place, reinterpret, tma_load, tma_store
-from . import KNOBS
 
 
 class Variant(NamedTuple):
-    height: int
-    """The most boxes of rows in a tile."""
-    stages: int
-    buffers: int
-    consumer_registers: int
-    producer_registers: int
-    group: int
-    fence: bool
-    prefetch: int
     last_boxes: int
     """How many of the four boxes exist in the last column of tiles."""
     gathered: str | None
@@ -51,6 +41,8 @@ class Variant(NamedTuple):
     """Whether the epilogue goes back through the gate."""
     weighs: bool = False
     """Whether it then stores the gate's output times the routing weight."""
+    stages: int = 4
+    """With two buffers for each consumer's results, they fill the shared memory."""
 
 
 @gluon.constexpr_function
@@ -64,28 +56,13 @@ def _copy_layout():
 
 
 @gluon.jit
-def left_box(ring, stage, BOX: gl.constexpr, P: gl.constexpr):
-    return ring[0].index(stage * P.height + BOX)
+def left_box(ring, stage, BOX: gl.constexpr):
+    return ring[0].index(2 * stage + BOX)
 
 
 @gluon.jit
 def right_box(ring, stage, BOX: gl.constexpr):
     return reinterpret(ring[1].index(stage), ring[1].dtype, [4, 64, 64], _swizzled(2)).index(BOX)
-
-
-@gluon.jit
-def split_rows(size, P: gl.constexpr):
-    """Into how many blocks `size` rows fall."""
-    return (size + (64 * P.height - 1)) // (64 * P.height)
-
-
-@gluon.jit
-def block_rows(size, block, P: gl.constexpr):
-    """A block's first row and row count. Blocks are of about one height: a low one would wait for its loads."""
-    boxes, blocks = (size + 63) // 64, split_rows(size, P)
-    each, taller = boxes // blocks, boxes % blocks
-    first = 64 * (block * each + gl.minimum(block, taller))
-    return first, gl.minimum(64 * (each + (block < taller).to(gl.int32)), size - first)
 
 
 @gluon.jit
@@ -147,52 +124,35 @@ def stop(ring, stage, phase, Counter, tile, n_tiles, P: gl.constexpr):
 
 
 @gluon.jit
-def _zeros(BOXES: gl.constexpr):
+def zeros(BOXES: gl.constexpr):
+    """A consumer's sums, for at least so many boxes."""
     WIDTH: gl.constexpr = 256 if BOXES > 2 else 64 * BOXES
     return gl.zeros([64, WIDTH], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16]))
 
 
 @gluon.jit
-def zeros(BOXES: gl.constexpr, SHARED: gl.constexpr):
-    """A consumer's sums: so many boxes of its own rows, and of the shared ones."""
-    if SHARED == 0:
-        return (_zeros(BOXES),)
-    else:
-        return _zeros(BOXES), _zeros(SHARED)
-
-
-@gluon.jit
-def _start_product(total, left, boxes, FIRST: gl.constexpr, TRANSPOSED: gl.constexpr, K_MAJOR: gl.constexpr):
-    """With as many of the `boxes` as `total` has, from the `FIRST` on."""
-    WIDTH: gl.constexpr = total.shape[1]
-    SHAPE: gl.constexpr = [256 // WIDTH, WIDTH, 64] if K_MAJOR else [256 // WIDTH, 64, WIDTH]
-    right = reinterpret(boxes, boxes.dtype, SHAPE, _swizzled(2)).index(64 * FIRST // WIDTH)
-    return warpgroup_mma(
-        left.permute([1, 0]) if TRANSPOSED else left, right.permute([1, 0]) if K_MAJOR else right, total, is_async=True
-    )
-
-
-@gluon.jit
 def multiply(
-    sums, ring, stage, phase, steps, ME: gl.constexpr, P: gl.constexpr, TRANSPOSED: gl.constexpr, K_MAJOR: gl.constexpr
+    total, ring, stage, phase, steps, ME: gl.constexpr, P: gl.constexpr, TRANSPOSED: gl.constexpr, K_MAJOR: gl.constexpr
 ):
     """Add the products of at least one stage. While one consumer waits for its own, the other has the tensor cores."""
     _, boxes, full, empty, _ = ring
+    WIDTH: gl.constexpr = total.shape[1]
+    SHAPE: gl.constexpr = [256 // WIDTH, WIDTH, 64] if K_MAJOR else [256 // WIDTH, 64, WIDTH]
     gl.assume(steps > 0)
     for _step in range(steps):
         mbarrier.wait(full.index(stage), phase)
-        if P.gathered is not None and P.fence:
+        if P.gathered is not None:
             fence_async_shared()
-        own = _start_product(sums[0], left_box(ring, stage, ME, P), boxes.index(stage), 0, TRANSPOSED, K_MAJOR)
-        if len(sums) == 1:
-            sums = (warpgroup_mma_wait(0, deps=[own]),)
-        else:
-            left = left_box(ring, stage, 2, P)
-            shared = _start_product(sums[1], left, boxes.index(stage), 2 * ME, TRANSPOSED, K_MAJOR)
-            sums = warpgroup_mma_wait(0, deps=[own, shared])
+        left = left_box(ring, stage, ME)
+        right = reinterpret(boxes.index(stage), boxes.dtype, SHAPE, _swizzled(2)).index(0)
+        started = warpgroup_mma(
+            left.permute([1, 0]) if TRANSPOSED else left, right.permute([1, 0]) if K_MAJOR else right, total,
+            is_async=True,
+        )  # fmt: skip
+        total = warpgroup_mma_wait(0, deps=[started])
         mbarrier.arrive(empty.index(stage))
         stage, phase = next_stage(stage, phase, P)
-    return sums, stage, phase
+    return total, stage, phase
 
 
 @gluon.jit
@@ -217,28 +177,14 @@ def boxes_of(tile):
 
 @gluon.jit
 def store_box(Out, buffers, turn, box, start, height, row, column):
-    """Write from `row` of a block on, through the consumer's buffers in turn. Return the next `turn`."""
-    tma.store_wait(buffers.shape[0] - 1)
+    """Write from `row` of a block on, through the consumer's two buffers in turn. Return the next `turn`."""
+    tma.store_wait(1)
     buffer = buffers.index(turn)
     buffer.store(box.to(Out.dtype))
     fence_async_shared()
     outer, middle, inner = to_ragged_indices(start, height, row)
     tma_store(Out, [outer, middle, inner, column], reinterpret(buffer, Out.dtype, Out.block_type.shape, Out.layout))
-    return gl.where(turn == buffers.shape[0] - 1, 0, turn + 1)
-
-
-@gluon.jit
-def _take_tile(
-    COMPUTE: gl.constexpr, operands, ring, buffers, state, place, ME: gl.constexpr, P: gl.constexpr, BOXES: gl.constexpr
-):
-    SHARED: gl.constexpr = 0 if P.height == 2 or BOXES <= 2 * ME else 1 if BOXES == 2 * ME + 1 else 2
-    if SHARED == 0:
-        state = COMPUTE(operands, ring, buffers, state, place, ME, P, BOXES, 0)
-    elif place[2] <= 128:
-        state = COMPUTE(operands, ring, buffers, state, place, ME, P, BOXES, 0)
-    else:
-        state = COMPUTE(operands, ring, buffers, state, place, ME, P, BOXES, SHARED)
-    return state
+    return turn ^ 1
 
 
 @gluon.jit
@@ -246,12 +192,10 @@ def _consume(COMPUTE: gl.constexpr, operands, tiles_n, ring, buffers, ME: gl.con
     state = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)  # the stage, its phase, and the buffers' turn
     place = next_place(ring, state[0], state[1])
     while place[2] > 0:
-        if P.last_boxes == 4:
-            state = _take_tile(COMPUTE, operands, ring, buffers, state, place, ME, P, 4)
-        elif place[3] < tiles_n - 1:
-            state = _take_tile(COMPUTE, operands, ring, buffers, state, place, ME, P, 4)
+        if P.last_boxes == 4 or place[3] < tiles_n - 1:
+            state = COMPUTE(operands, ring, buffers, state, place, ME, P, 4)
         else:
-            state = _take_tile(COMPUTE, operands, ring, buffers, state, place, ME, P, P.last_boxes)
+            state = COMPUTE(operands, ring, buffers, state, place, ME, P, P.last_boxes)
         place = next_place(ring, state[0], state[1])
     tma.store_wait(0)
 
@@ -265,7 +209,7 @@ def _produce(PRODUCE: gl.constexpr, sources, tiles_n, ring, P: gl.constexpr):
 @gluon.jit
 def run(PRODUCE: gl.constexpr, sources, COMPUTE: gl.constexpr, operands, tiles_n, DTYPE: gl.constexpr, P: gl.constexpr):
     """Give each warp group its role. A place is the caller's number, a first row, a row count and a column of tiles."""
-    left = gl.allocate_shared_memory(DTYPE, [P.stages * P.height, 64, 64], _swizzled(2))
+    left = gl.allocate_shared_memory(DTYPE, [2 * P.stages, 64, 64], _swizzled(2))
     right = gl.allocate_shared_memory(DTYPE, [P.stages, 256, 64], _swizzled(2))
     full = gl.allocate_shared_memory(gl.int64, [P.stages, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [P.stages, 1], mbarrier.MBarrierLayout())
@@ -276,13 +220,14 @@ def run(PRODUCE: gl.constexpr, sources, COMPUTE: gl.constexpr, operands, tiles_n
     fence_async_shared()
 
     ring = left, right, full, empty, places
-    first = gl.allocate_shared_memory(DTYPE, [P.buffers, 64, 64], _swizzled(2))
-    second = gl.allocate_shared_memory(DTYPE, [P.buffers, 64, 64], _swizzled(2))
+    first = gl.allocate_shared_memory(DTYPE, [2, 64, 64], _swizzled(2))
+    second = gl.allocate_shared_memory(DTYPE, [2, 64, 64], _swizzled(2))
+    REGISTERS: gl.constexpr = (232, 40) if P.gathered is None else (224, 56)
     gl.warp_specialize([
         (_consume, (COMPUTE, operands, tiles_n, ring, first, gl.constexpr(0), P)),
         (_consume, (COMPUTE, operands, tiles_n, ring, second, gl.constexpr(1), P)),
         (_produce, (PRODUCE, sources, tiles_n, ring, P)),
-    ], [4, 4], [P.consumer_registers, P.producer_registers])  # fmt: skip
+    ], [4, 4], [REGISTERS[0], REGISTERS[1]])  # fmt: skip
 
 
 def ragged_boxes(x: Tensor | None) -> Descriptor | None:
@@ -298,15 +243,9 @@ def gather_arguments(x: Tensor, indices: Tensor | None) -> tuple[Any, ...]:
     return (None,) * 3 if indices is None else (indices, x.stride(0) // 8, x.shape[0])
 
 
-def launch_ring(kernel: Any, out: Tensor, arguments: tuple[Any, ...], width: int, kind: str, **variant: Any) -> None:
+def launch_ring(kernel: Any, out: Tensor, arguments: tuple[Any, ...], width: int, **variant: Any) -> None:
     """`kernel` takes `out`, the `arguments`, and the number of tiles across the `width` of the right operand."""
-    knobs = dict(height=2, group=8, fence=True, prefetch=0) | KNOBS.get(kind, {})
-    knobs = (dict(stages=4, buffers=2) if knobs["height"] == 2 else dict(stages=3, buffers=3)) | knobs
-    registers = knobs.pop("registers", (224, 56) if variant["gathered"] else (232, 40))
-    chosen = Variant(
-        consumer_registers=registers[0], producer_registers=registers[1], last_boxes=(width // 64 - 1) % 4 + 1,
-        **knobs, **variant,
-    )  # fmt: skip
+    chosen = Variant(last_boxes=(width // 64 - 1) % 4 + 1, **variant)
     launch(
         kernel, (hardware(out).sms, 1), ragged_boxes(out), *arguments, cdiv(width, 256),
         P=Variant(*map(gl.constexpr, chosen)), num_warps=4, maxnreg=168,

@@ -12,7 +12,8 @@ from . import ring as loop
 
 
 @gluon.jit
-def _load_box(Rows, gather, sources, start, size, row, column, exists, barrier, box, GATHERED: gl.constexpr):
+def _load_box(Rows, gather, rows, column, exists, barrier, box, GATHERED: gl.constexpr):
+    sources, start, size, row = rows
     if GATHERED:
         loop.gather_box(Rows, gather, sources, column, exists, box)
     else:
@@ -23,80 +24,45 @@ def _load_box(Rows, gather, sources, start, size, row, column, exists, barrier, 
 def _produce(arguments, tiles_n, ring, P: gl.constexpr):
     A, B, gather, Sizes, Offs, Counter, n_experts, n_rows, n_in, OVERLAP = arguments
     await_inputs(OVERLAP)
-    BY_TMA: gl.constexpr = 4 * (P.gathered != "right") + P.height * (P.gathered != "left")
-    tiles_m = loop.split_rows(n_in, P)
+    BY_TMA: gl.constexpr = 4 * (P.gathered != "right") + 2 * (P.gathered != "left")
+    tiles_m = gl.cdiv(n_in, 128)
     stage, phase, tile = 0, 1, gl.program_id(0)
     while tile < n_experts * tiles_m * tiles_n:
         expert = tile // (tiles_m * tiles_n)
         start, size = slice_span(gl.load(Offs + expert), gl.load(Sizes + expert), n_rows)
-        block, column = locate(tile % (tiles_m * tiles_n), tiles_m, tiles_n, P.group)
-        m, height = loop.block_rows(n_in, block, P)
+        block, column = locate(tile % (tiles_m * tiles_n), tiles_m, tiles_n, 8)
+        m, height = 128 * block, gl.minimum(n_in - 128 * block, 128)
         place = gl.maximum(gl.cdiv(size, 64), 1), expert * n_in + m, height, column
         coming = 0
         if P.gathered is not None:
             coming = loop.load_sources(gather, start, size, 0)
         for step in range(place[0]):
-            sources = coming
+            rows = coming, start, size, 64 * step
             if P.gathered is not None:
                 coming = loop.load_sources(gather, start, size, 64 * step + 64)
             barrier = loop.open_stage(ring, stage, phase, place, step == 0, BY_TMA)
-            for i in gl.static_range(P.height):
-                box = loop.left_box(ring, stage, i, P)
-                _load_box(
-                    A,
-                    gather,
-                    sources,
-                    start,
-                    size,
-                    64 * step,
-                    m + 64 * i,
-                    64 * i < height,
-                    barrier,
-                    box,
-                    P.gathered == "left",
-                )
+            for i in gl.static_range(2):
+                box, exists = loop.left_box(ring, stage, i), 64 * i < height
+                _load_box(A, gather, rows, m + 64 * i, exists, barrier, box, P.gathered == "left")
             for i in gl.static_range(4):
                 box, exists = loop.right_box(ring, stage, i), (column < tiles_n - 1) | (i < P.last_boxes)
-                _load_box(
-                    B,
-                    gather,
-                    sources,
-                    start,
-                    size,
-                    64 * step,
-                    256 * column + 64 * i,
-                    exists,
-                    barrier,
-                    box,
-                    P.gathered == "right",
-                )
+                _load_box(B, gather, rows, 256 * column + 64 * i, exists, barrier, box, P.gathered == "right")
             stage, phase = loop.close_stage(ring, stage, phase, P)
         tile = loop.draw_tile(Counter)
     loop.stop(ring, stage, phase, Counter, tile, n_experts * tiles_m * tiles_n, P)
 
 
 @gluon.jit
-def _store(total, Out, buffers, turn, place, row, FIRST: gl.constexpr, BOXES: gl.constexpr):
-    _, start, height, column = place
-    boxes = loop.boxes_of(total)
-    for i in gl.static_range(BOXES):
-        turn = loop.store_box(Out, buffers, turn, boxes[i], start, height, row, 256 * column + 64 * (FIRST + i))
-    return turn
-
-
-@gluon.jit
-def _compute(
-    Out, ring, buffers, state, place, ME: gl.constexpr, P: gl.constexpr, BOXES: gl.constexpr, SHARED: gl.constexpr
-):
+def _compute(Out, ring, buffers, state, place, ME: gl.constexpr, P: gl.constexpr, BOXES: gl.constexpr):
     stage, phase, turn = state
-    steps, _, height, _ = place
+    steps, start, height, column = place
     if height <= 64 * ME:
         stage, phase = loop.skip(ring, stage, phase, steps, P)
     else:
-        sums, stage, phase = loop.multiply(loop.zeros(BOXES, SHARED), ring, stage, phase, steps, ME, P, True, False)
-        if SHARED > 0:
-            turn = _store(sums[1], Out, buffers, turn, place, 128, 2 * ME, SHARED)
-        turn = _store(sums[0], Out, buffers, turn, place, 64 * ME, 0, BOXES)
+        total, stage, phase = loop.multiply(loop.zeros(BOXES), ring, stage, phase, steps, ME, P, True, False)
+        boxes = loop.boxes_of(total)
+        for i in gl.static_range(BOXES):
+            turn = loop.store_box(Out, buffers, turn, boxes[i], start, height, 64 * ME, 256 * column + 64 * i)
     return stage, phase, turn
 
 
@@ -118,5 +84,5 @@ def launch_weight_grad(out: Tensor, a: Tensor, b: Tensor, gather: Tensor | None,
         dense_weight_grad_kernel, out.as_strided((n_experts * n_in, n_out), (n_out, 1), 0),
         (*operands, *loop.gather_arguments((a, b)[side], gather), slices.sizes, slices.offs, slices.counter, n_experts,
          (b, a)[side].shape[0], n_in),
-        n_out, "wgrad", gathered=None if gather is None else ("left", "right")[side],
+        n_out, gathered=None if gather is None else ("left", "right")[side],
     )  # fmt: skip
