@@ -72,7 +72,9 @@ def merged(ids, activation):
 @on_hopper
 @pytest.mark.sanitize
 @pytest.mark.parametrize("gathers", [False, True])
-@pytest.mark.parametrize(("n_in", "n_out", "transposed"), [(64, 512, False), (448, 320, True), (256, 128, False)])
+@pytest.mark.parametrize(
+    ("n_in", "n_out", "transposed"), [(64, 512, False), (448, 320, True), (256, 128, False), (64, 4160, True)]
+)
 def test_products_of_integers_are_exact(few_programs, n_in, n_out, transposed, gathers):
     """Rows after the last slice are NaN, and some indices lie outside `x`."""
 
@@ -109,6 +111,19 @@ def test_the_layer_is_as_accurate_as_pytorch_and_repeats(few_programs, kind):
     assert_as_accurate_as_pytorch(ours(ids, activation), loop(ids, plain), inputs)
     first, *others = (outputs_and_gradients(ours(ids, activation), inputs, inputs[0]) for _ in range(3))
     torch.testing.assert_close(others, [first] * 2, rtol=0, atol=0)
+
+
+@on_hopper
+@pytest.mark.sanitize
+@pytest.mark.parametrize("gated", [False, True])
+def test_mapped_experts_with_float32_weights_at_changing_token_counts(few_programs, gated):
+    activation, plain = ACTIVATIONS["swiglu"] if gated else ("relu2", lambda pre: pre.relu() ** 2)
+    x, weights, *parameters = layer_inputs("cuda", torch.bfloat16, 500, 2, 4, 192, 320, gated=gated)
+    ids, expert_map = torch.randint(6, (500, 2), device="cuda"), torch.tensor([2, -1, 0, 3, -1, 1], device="cuda")
+    for n in (500, 333, 401):
+        mapped = ours(ids[:n], activation, expert_map=expert_map)
+        inputs = [x[:n], weights[:n].float(), *parameters]
+        assert_as_accurate_as_pytorch(mapped, loop(expert_map[ids[:n]], plain), inputs)
 
 
 @on_hopper

@@ -1,7 +1,9 @@
-"""Hopper's Gluon kernels for packed weights: a candidate for the layer's inference. `dense` has those for 16 bits.
+"""Hopper's Gluon kernels for packed weights: a candidate for the fused layer's inference.
 
 Gluon has no interpreter. So these kernels reach matrices and rows only through TMA descriptors, and scales and biases
 only through clamped indices. Every call that they do not suit goes to their portable twins in `gemm`.
+
+The kernels for 16-bit matrices are in `dense`, with rules of their own.
 """
 
 from typing import Any

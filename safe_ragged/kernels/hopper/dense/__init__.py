@@ -1,6 +1,7 @@
 """Hopper's kernels for 16-bit matrices and long slices, forward and backward, and the calls that they suit.
 
-Gluon is imported only for such a call.
+They reach matrices and rows through TMA descriptors, and gather only by indices that they have checked. Widths are
+whole boxes, so a bias needs no mask. Gluon is imported only for a call that they suit.
 """
 
 from typing import Any

@@ -2,7 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from ...gemm.gates import gated, through_gate
 from ...gemm.operands import halves
@@ -76,6 +76,7 @@ def backward(
         else:
             gating, linear = gl.split(_side_by_side(left.load(PAIRS), right.load(PAIRS)).reshape([64, 64, 2]))
             gating, linear = gl.convert_layout(gating, LAYOUT, True), gl.convert_layout(linear, LAYOUT, True)
+        fence_async_shared()  # TMA will overwrite what was just read
         mbarrier.arrive(ring[3].index(stage))
         stage, phase = next_stage(stage, phase, P)
 
