@@ -76,8 +76,8 @@ def experts_backward(
     lora_down: Any = down.low_rank
 
     # The routing weights may scale the activation or the gradient. The first saves a pass over the rows, but in float16
-    # it could leave the range, and the bias needs the second anyway.
-    weighs = x.dtype != torch.float16 and not need_b_down
+    # it could leave the range, and a bias needs the second. No gradient's bits depend on which others are asked for.
+    weighs = x.dtype != torch.float16 and down.bias is None
     down_back: Any = None
     if need_pre or need_weights or need_down_a:
         down_back = update(grad, lora_down, slices, gather_indx, transposed=True, dtype=wide_dtype(x))
