@@ -101,8 +101,7 @@ class Slices(NamedTuple):
     offs: Tensor
     schedule: Tensor
     block_offs: Tensor
-    counter: Tensor | None = None
-    """Where Hopper's dense kernels may run: one int32 for drawing tiles, which is 0 between launches."""
+    """Never the caller's. Hopper's dense kernels count their tiles in its first entry, and leave that at 0 again."""
 
 
 class Gate(NamedTuple):

@@ -3,6 +3,7 @@
 Every kernel follows these rules.
 
 1. It writes only to whole allocations. Where one holds padded outputs, it gets their offsets and row strides.
+   The one exception is the counter in `Slices.block_offs`, which lives inside an opaque operator.
 2. No load or store leaves its tensor, whatever the input values are.
 3. The host never waits for the device.
 4. No tensor is written through two arguments. A kernel that a compiler sees, as the metadata's, takes no tuple.

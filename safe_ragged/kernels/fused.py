@@ -9,7 +9,6 @@ from ..formats import Gate, Slices, layout_for_rows
 from ..weights import Projection
 from . import hopper
 from .decoding import decode, suits_decode
-from .hopper.dense import with_counter
 from .low_rank import factor_gradient, update, weigh_rows
 from .products import Order, gate_gradient, gated_matmul, input_gradient, matmul, weight_grad, wide_dtype
 from .routing import route
@@ -17,11 +16,10 @@ from .rows import combine, slice_sum, slot_dots, spread_tokens
 from .runtime import empty, replayed
 
 
-def sort(x: Tensor, expert_ids: Tensor, n_experts: int, expert_map: Tensor | None) -> Order:
+def sort(expert_ids: Tensor, n_experts: int, expert_map: Tensor | None) -> Order:
     base, scatter_indx, gather_indx, row_indx = route(expert_ids, n_experts, expert_map)
     sizes, offs, block_offs, schedule = layout_for_rows(n_experts, expert_ids.numel()).views(base)
-    slices = with_counter(Slices(sizes, offs, schedule, block_offs), x, expert_ids.numel())
-    return Order(slices, gather_indx, row_indx, scatter_indx)
+    return Order(Slices(sizes, offs, schedule, block_offs), gather_indx, row_indx, scatter_indx)
 
 
 @replayed
@@ -43,7 +41,7 @@ def experts(
     elif is_plain_inference and suits_decode(x, expert_ids, up, down, invariant):
         out = decode(x, expert_ids, weights, up, down, expert_map, gate, invariant)
     else:
-        slices, gather_indx, row_indx, _ = sort(x, expert_ids, up.shape[0], expert_map)
+        slices, gather_indx, row_indx, _ = sort(expert_ids, up.shape[0], expert_map)
         up_update = update(x, up.low_rank, slices, gather_indx, zero_rest=save)
         hidden, pre = gated_matmul(x, up, slices, gather_indx, gate, save=save, update=up_update)
         down_update = update(hidden, down.low_rank, slices, zero_rest=save)
@@ -68,7 +66,7 @@ def experts_backward(
     need_x, need_weights, need_w_up, need_w_down, need_b_up, need_b_down = needs[:6]
     need_up_a, need_up_b, need_down_a, need_down_b = needs[6:] or (False,) * 4
     need_pre = need_x or need_w_up or need_b_up or need_up_a or need_up_b
-    slices, gather_indx, row_indx, _ = order = sort(x, expert_ids, up.shape[0], expert_map)
+    slices, gather_indx, row_indx, _ = order = sort(expert_ids, up.shape[0], expert_map)
     d_x = d_w_up = d_w_down = d_b_up = d_b_down = d_weights = d_up_a = d_up_b = d_down_a = d_down_b = None
     d_pre: Any = None
     hidden: Any = None

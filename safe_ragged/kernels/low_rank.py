@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..formats import Slices
 from ..weights import LowRank, Projection
+from .gemm.operands import precision
 from .gemm.product import Update
 from .gemm.stacks import Stack, load_stack
 from .gemm.tiles import Tiles
@@ -75,7 +76,8 @@ def update(
     # Dense copies in the dtype of `x`, which matmuls read with wide loads at any rank.
     first, second = _copy(empty(x, first.shape), first, low_rank.scale), _copy(empty(x, second.shape), second, 1.0)
     (n_experts, rank, _), n_rows = first.shape, (x if gather is None else gather).shape[0]
-    tiles = _narrow_tiles(16 if n_rows <= 24 * n_experts else 64, rank, 128, x)
+    # In full precision a step is one chain of roundings, and the next product inherits their error.
+    tiles = _narrow_tiles(16 if n_rows <= 24 * n_experts else 64, rank, 32 if precision(x) == "ieee" else 128, x)
     return Update(
         matmul(x, Projection(first.mT), slices, gather, zero_rest=zero_rest, dtype=dtype, tiles=tiles), second
     )

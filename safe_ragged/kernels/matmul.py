@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..formats import Slices, layout_for_rows
 from ..weights import Projection
-from .hopper.dense import with_counter
 from .metadata.make import make_metadata
 from .products import input_gradient, matmul, weight_grad
 from .rows import slice_span, slice_sum
@@ -34,19 +33,19 @@ def cut_slices_kernel(
     tl.store(Cut + ids, tl.min(room, 1, keep_dims=True), mask=exists)
 
 
-def _disjoint_slices(x: Tensor, sizes: Tensor, offs: Tensor, n_rows: int) -> Slices:
+def _disjoint_slices(sizes: Tensor, offs: Tensor, n_rows: int) -> Slices:
     n_slices = sizes.shape[0]
     cut = empty(sizes, (n_slices,), torch.int32)
     launch(
         cut_slices_kernel, (cdiv(n_slices, 16), 1), cut, sizes, offs, n_slices, n_rows, OWN=16, BLOCK=128, num_warps=4
     )
     _, _, block_offs, schedule = layout_for_rows(n_slices, n_rows).views(make_metadata(cut, n_rows))
-    return with_counter(Slices(cut, offs, schedule, block_offs), x, n_rows)
+    return Slices(cut, offs, schedule, block_offs)
 
 
 @replayed
 def ragged_matmul(x: Tensor, projection: Projection, sizes: Tensor, offs: Tensor, gather: Tensor | None) -> Tensor:
-    slices = _disjoint_slices(x, sizes, offs, (x if gather is None else gather).shape[0])
+    slices = _disjoint_slices(sizes, offs, (x if gather is None else gather).shape[0])
     return matmul(x, projection, slices, gather, zero_rest=True)
 
 
@@ -60,7 +59,7 @@ def ragged_matmul_backward(
     gather: Tensor | None,
     needs: tuple[bool, ...],
 ) -> tuple[Tensor | None, ...]:
-    slices = _disjoint_slices(x, sizes, offs, grad.shape[0])
+    slices = _disjoint_slices(sizes, offs, grad.shape[0])
     d_rows = d_matrices = d_bias = None
     if needs[0]:
         d_rows = input_gradient(grad, projection, slices, zero_rest=True)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..formats import Gate, Slices, layout_for_rows
 from ..weights import Projection
-from .hopper.dense import with_counter
 from .metadata.make import make_metadata
 from .products import Order, gate_gradient, gated_matmul, input_gradient, matmul, weight_grad
 from .rows import slice_sum
@@ -18,7 +17,7 @@ from .runtime import empty, replayed
 def _slices(x: Tensor, counts: Tensor) -> Slices:
     n_rows = x.shape[0]
     sizes, offs, block_offs, schedule = layout_for_rows(counts.shape[0], n_rows).views(make_metadata(counts, n_rows))
-    return with_counter(Slices(sizes, offs, schedule, block_offs), x, n_rows)
+    return Slices(sizes, offs, schedule, block_offs)
 
 
 def _identity(x: Tensor) -> Tensor:

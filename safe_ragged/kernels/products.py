@@ -173,7 +173,7 @@ def weight_grad(
     operands = [x, grad]
     if out.stride(2) != 1:  # the transposed product, so that stores are dense
         operands, out, side = [grad, x], out.mT, 1 - side
-    is_dense = tiles is None and dense.suits_weight_grad(slices, out, x, grad)
+    is_dense = tiles is None and dense.suits_weight_grad(slices, operands[1 - side].shape[0], out, x, grad)
     # Hopper's kernel gathers again for each tile across the other operand. Past this width, one copy costs less.
     if gather is not None and (not is_dense or operands[1 - side].shape[1] > 4096):
         operands[side], gather = rows.spread(operands[side], gather, None), None

@@ -174,7 +174,7 @@ def launch_matmul(
         loop.ragged_boxes(second), loop.ragged_boxes(x) if gather is None else x, *loop.gather_arguments(x, gather),
         loop.stacked_boxes(w.mT if k_major else w), bias, strides(bias, 2)[0],
         update and loop.ragged_boxes(update.rows), update and loop.stacked_boxes(update.factor),
-        loop.ragged_boxes(pre), *(routing or [None] * 6), slices.sizes, slices.offs, slices.counter,
+        loop.ragged_boxes(pre), *(routing or [None] * 6), slices.sizes, slices.offs, slices.block_offs,
         n_experts, out.shape[0], n_in // 64, update and cdiv(update.rows.shape[1], 64),
         width if routing else out.shape[1], *(gate[1:] if gate else (0.0, 0.0)),
     )  # fmt: skip

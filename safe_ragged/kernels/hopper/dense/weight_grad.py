@@ -82,7 +82,7 @@ def launch_weight_grad(out: Tensor, a: Tensor, b: Tensor, gather: Tensor | None,
     operands = [x if gather is not None and i == side else loop.ragged_boxes(x) for i, x in enumerate((a, b))]
     loop.launch_ring(
         dense_weight_grad_kernel, out.as_strided((n_experts * n_in, n_out), (n_out, 1), 0),
-        (*operands, *loop.gather_arguments((a, b)[side], gather), slices.sizes, slices.offs, slices.counter, n_experts,
-         (b, a)[side].shape[0], n_in),
+        (*operands, *loop.gather_arguments((a, b)[side], gather), slices.sizes, slices.offs, slices.block_offs,
+         n_experts, (b, a)[side].shape[0], n_in),
         n_out, gathered=None if gather is None else ("left", "right")[side],
     )  # fmt: skip
