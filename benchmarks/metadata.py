@@ -1,7 +1,6 @@
 """Make and remap, beside upstream and an empty kernel."""
 
 import functools
-import statistics
 
 import torch
 import triton
@@ -10,6 +9,7 @@ import safe_ragged
 from tests.support import data, oracle
 from tests.support.upstream import load_upstream
 
+from .report import mean_row
 from .timing import compare_device_us, compare_wall_us
 
 SHAPES = [(8, 2), (32, 4), (32, 4096), (128, 512), (128, 32768), (256, 65536), (384, 131072), (1024, 1048576)]
@@ -64,5 +64,5 @@ def run():
                 "Remap speed-up": device["remap", "upstream"] / device["remap", "ours"],
             }
         )
-    means = {name: statistics.geometric_mean(row[name] for row in rows) for name in rows[0] if "speed-up" in name}
-    return [*rows, {"Slices, rows": "Geometric mean", **means}]
+    speed_ups = [name for name in rows[0] if "speed-up" in name]
+    return [*rows, {"Slices, rows": "Geometric mean", **mean_row(rows, speed_ups)}]

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-import statistics
 import sys
 import traceback
 
@@ -13,7 +12,7 @@ from safe_ragged import moe_experts, quantize
 
 from .layers import LAYERS, MIXTRAL, ceilings, randn
 from .peers.contender import ROUNDED_ROWS, Contender, dense_weights
-from .report import print_row
+from .report import mean_row, print_row
 from .timing import compare_device_us
 
 QWEN, GPT_OSS = LAYERS[:2]
@@ -123,10 +122,9 @@ def measure(format, layer, n_tokens, contenders):
 
 def _mean(format, rows):
     """Empty unless every row of the format has a speed-up."""
-    speed_ups = [row["Speed-up"] for row in rows if row["Format"] == NAMES[format] and row["Speed-up"]]
-    whole = len(speed_ups) == len(TOKENS) * sum(case[0] == format for case in CASES)
-    mean = statistics.geometric_mean(speed_ups) if whole else None
-    return {"Format": NAMES[format], "Layer": "Geometric mean", "Speed-up": mean}
+    own = [row for row in rows if row["Format"] == NAMES[format]]
+    whole = len(own) == len(TOKENS) * sum(case[0] == format for case in CASES)
+    return mean_row(own, ["Speed-up"] if whole else [], Format=NAMES[format], Layer="Geometric mean")
 
 
 @torch.no_grad()

@@ -74,7 +74,7 @@ def experts_backward(
     lora_down: Any = down.low_rank
 
     # The routing weights may scale the activation or the gradient. The first saves a pass over the rows, but in float16
-    # it could leave the range, and a bias needs the second. No gradient's bits depend on which others are asked for.
+    # it could leave the range, and a bias needs the second. A frozen bias counts too, so that freezing changes no bits.
     weighs = x.dtype != torch.float16 and down.bias is None
     down_back: Any = None
     if need_pre or need_weights or need_down_a:

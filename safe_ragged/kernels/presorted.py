@@ -14,8 +14,7 @@ from .rows import slice_sum
 from .runtime import empty, replayed
 
 
-def _slices(x: Tensor, counts: Tensor) -> Slices:
-    n_rows = x.shape[0]
+def _slices(counts: Tensor, n_rows: int) -> Slices:
     sizes, offs, block_offs, schedule = layout_for_rows(counts.shape[0], n_rows).views(make_metadata(counts, n_rows))
     return Slices(sizes, offs, schedule, block_offs)
 
@@ -28,7 +27,7 @@ def _identity(x: Tensor) -> Tensor:
 def _forward(
     x: Tensor, counts: Tensor, up: Projection, down: Projection, gate: Gate, save: bool, rows: Tensor
 ) -> tuple[Tensor, Tensor]:
-    slices = _slices(x, counts)
+    slices = _slices(counts, x.shape[0])
     hidden, pre = gated_matmul(x, up, slices, rows, gate, save=save)
     return matmul(hidden, down, slices, zero_rest=True), empty(x, (0, up.shape[2])) if pre is None else pre
 
@@ -53,7 +52,7 @@ def _backward(
     ones: Tensor,
 ) -> tuple[Tensor | None, ...]:
     need_x, need_w_up, need_w_down, need_b_up, need_b_down = needs
-    need_pre, slices = need_x or need_w_up or need_b_up, _slices(x, counts)
+    need_pre, slices = need_x or need_w_up or need_b_up, _slices(counts, x.shape[0])
     d_x = d_w_up = d_w_down = d_b_up = d_b_down = d_pre = hidden = None
     if need_pre or need_w_down:
         if pre.shape[0] != x.shape[0]:

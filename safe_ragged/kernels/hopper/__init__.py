@@ -21,6 +21,11 @@ KNOWN_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 IS_KNOWN_RELEASE = ".".join(triton.__version__.split(".")[:2]) in KNOWN_RELEASES
 
 
+def takes(rows: Tensor) -> bool:
+    """Whether Gluon kernels can run on these rows at all: the Triton, the GPU and the dtype."""
+    return IS_KNOWN_RELEASE and hardware(rows).table == "sm90" and rows.element_size() == 2
+
+
 def _reads(projection: Projection, dtype: torch.dtype) -> bool:
     """Whether the kernels read this projection: dense stacks with widths that fill the hardware's units."""
     values, format, scales = projection.values, projection.format, projection.scales
@@ -40,7 +45,7 @@ def _reads(projection: Projection, dtype: torch.dtype) -> bool:
 
 
 def suits(x: Tensor, expert_ids: Tensor, up: Projection, down: Projection, gate: Gate) -> bool:
-    if up.scales is None or not IS_KNOWN_RELEASE or hardware(x).table != "sm90" or x.element_size() != 2:
+    if up.scales is None or not takes(x):
         return False
     if not (0 < expert_ids.numel() <= MAX_HOPPER_SLOTS and expert_ids.shape[1] <= 32) or gate.n_parts != 2:
         return False

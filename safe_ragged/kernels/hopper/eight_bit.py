@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 from ..gemm.gates import activate
 from ..gemm.packed import scale_value
 from ..gemm.rounding import scale_for_e4m3
-from .pipeline import add_biases, next_stage, row_pointers, store_tile, weight_rows
+from .pipeline import add_biases, next_stage, row_pointers, skip, store_tile, weight_rows
 
 
 @gluon.jit
@@ -20,10 +20,7 @@ def consume(Out, buffer, ring, stage, phase, place, operands, ME: gl.constexpr, 
     w, XScales, OutScales, alpha, limit = operands
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, P.box, 32])
     if height <= 64 * ME:
-        for _step in range(P.steps):
-            mbarrier.wait(full.index(stage), phase)
-            mbarrier.arrive(empty.index(stage))
-            stage, phase = next_stage(stage, phase, P)
+        stage, phase = skip(ring, stage, phase, P.steps, P)
     else:
         lanes = 64 * ME + gl.arange(0, 64, gl.SliceLayout(1, MMA))
         rows = (start + gl.minimum(lanes, height - 1)).to(gl.int64)

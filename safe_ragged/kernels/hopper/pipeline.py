@@ -104,6 +104,11 @@ def _find_tile(blocks, n_blocks, n_experts, n_rows, tile, P: gl.constexpr):
 
 
 @gluon.jit
+def draw_tile(Counter):
+    return gl.num_programs(0) + gl.atomic_add(Counter, 1, sem="relaxed")
+
+
+@gluon.jit
 def post_place(ring, stage, place):
     LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     for i in gl.static_range(4):
@@ -184,7 +189,7 @@ def produce(X, Matrices, w, ring, blocks, Counter, n_experts, n_rows, P: gl.cons
                 stage, phase = next_stage(stage, phase, P)
         else:
             await_inputs(OVERLAP)
-        tile = gl.num_programs(0) + gl.atomic_add(Counter, 1, sem="relaxed")
+        tile = draw_tile(Counter)
     await_inputs(OVERLAP)
     mbarrier.wait(empty.index(stage), phase)
     post_place(ring, stage, (0, 0, 0, 0))
@@ -195,6 +200,16 @@ def produce(X, Matrices, w, ring, blocks, Counter, n_experts, n_rows, P: gl.cons
 def next_stage(stage, phase, P: gl.constexpr):
     wraps = stage == P.stages - 1
     return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def skip(ring, stage, phase, steps, P: gl.constexpr):
+    """For a consumer that has no rows in a tile."""
+    for _ in range(steps):
+        mbarrier.wait(ring[2].index(stage), phase)
+        mbarrier.arrive(ring[3].index(stage))
+        stage, phase = next_stage(stage, phase, P)
+    return stage, phase
 
 
 @gluon.jit

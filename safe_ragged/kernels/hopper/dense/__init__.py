@@ -12,16 +12,14 @@ from ....formats import Slices
 from ....weights import Projection
 from ... import hopper
 from ...gemm.product import Update
-from ...runtime import hardware, suits_tma
+from ...runtime import suits_tma
 
 # In an average slice. Below this, reading the matrices takes all the time, and small tiles spread that better.
 FEWEST_ROWS = 48
 
 
 def _suits(slices: Slices, n_rows: int, first: Tensor, *others: Tensor) -> bool:
-    if not hopper.IS_KNOWN_RELEASE or hardware(first).table != "sm90" or first.element_size() != 2:
-        return False
-    if not 0 < FEWEST_ROWS * slices.sizes.shape[0] <= n_rows <= 2**30:
+    if not hopper.takes(first) or not 0 < FEWEST_ROWS * slices.sizes.shape[0] <= n_rows <= 2**30:
         return False
     return all(it.dtype == first.dtype and suits_tma(it) for it in (first, *others))
 

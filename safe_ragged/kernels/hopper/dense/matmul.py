@@ -17,7 +17,7 @@ from ...gemm.product import Update
 from ...rows import slice_span
 from ...runtime import cdiv, empty, launch, strides
 from ...runtime.dependent import await_inputs
-from ..pipeline import tma_load
+from ..pipeline import draw_tile, skip, tma_load
 from . import ring as loop
 from .epilogues import backward, box_column, forward, pre_columns
 
@@ -95,7 +95,7 @@ def _produce(arguments, tiles_n, ring, P: gl.constexpr):
                     loop.load_box(Pre, start, height, 64 * i, left, barrier, loop.left_box(ring, stage, i))
                     loop.load_box(Pre, start, height, 64 * i, right, barrier, loop.right_box(ring, stage, i))
                 stage, phase = loop.close_stage(ring, stage, phase, P)
-        tile = loop.draw_tile(Counter)
+        tile = draw_tile(Counter)
         expert, before = _find_expert(slices, tile, expert, before, tiles_n)
     loop.stop(ring, stage, phase, Counter, tile, before, P)
 
@@ -107,7 +107,7 @@ def _compute(operands, ring, buffers, state, place, ME: gl.constexpr, P: gl.cons
     _, start, height, _ = place
     if height <= 64 * ME:
         n_stages = steps + (0 if update_steps is None else update_steps) + (BOXES if P.backward else 0)
-        stage, phase = loop.skip(ring, stage, phase, n_stages, P)
+        stage, phase = skip(ring, stage, phase, n_stages, P)
     else:
         total = loop.zeros(BOXES)
         if P.backward:

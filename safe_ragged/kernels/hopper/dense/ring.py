@@ -107,11 +107,6 @@ def gather_box(X, gather, sources, column, exists, box):
 
 
 @gluon.jit
-def draw_tile(Counter):
-    return gl.num_programs(0) + gl.atomic_add(Counter, 1, sem="relaxed")
-
-
-@gluon.jit
 def stop(ring, stage, phase, Counter, tile, n_tiles, P: gl.constexpr):
     """`tile` is the producer's last draw. There is one draw for each of the `n_tiles`."""
     gl.store(Counter, 0, mask=tile - gl.num_programs(0) == n_tiles - 1)
@@ -153,16 +148,6 @@ def multiply(
         mbarrier.arrive(empty.index(stage))
         stage, phase = next_stage(stage, phase, P)
     return total, stage, phase
-
-
-@gluon.jit
-def skip(ring, stage, phase, steps, P: gl.constexpr):
-    """For a consumer that has no rows in a tile."""
-    for _ in range(steps):
-        mbarrier.wait(ring[2].index(stage), phase)
-        mbarrier.arrive(ring[3].index(stage))
-        stage, phase = next_stage(stage, phase, P)
-    return stage, phase
 
 
 @gluon.jit

@@ -8,6 +8,7 @@ from ....formats import Slices
 from ...gemm.operands import locate
 from ...rows import slice_span
 from ...runtime.dependent import await_inputs
+from ..pipeline import draw_tile, skip
 from . import ring as loop
 
 
@@ -48,7 +49,7 @@ def _produce(arguments, tiles_n, ring, P: gl.constexpr):
                 box, exists = loop.right_box(ring, stage, i), (column < tiles_n - 1) | (i < P.last_boxes)
                 _load_box(B, gather, rows, 256 * column + 64 * i, exists, barrier, box, P.gathered == "right")
             stage, phase = loop.close_stage(ring, stage, phase, P)
-        tile = loop.draw_tile(Counter)
+        tile = draw_tile(Counter)
     loop.stop(ring, stage, phase, Counter, tile, n_experts * tiles_m * tiles_n, P)
 
 
@@ -57,7 +58,7 @@ def _compute(Out, ring, buffers, state, place, ME: gl.constexpr, P: gl.constexpr
     stage, phase, turn = state
     steps, start, height, column = place
     if height <= 64 * ME:
-        stage, phase = loop.skip(ring, stage, phase, steps, P)
+        stage, phase = skip(ring, stage, phase, steps, P)
     else:
         total, stage, phase = loop.multiply(loop.zeros(BOXES), ring, stage, phase, steps, ME, P, True, False)
         boxes = loop.boxes_of(total)
