@@ -196,7 +196,7 @@ def test_the_kernels_compile_and_fit(kind):
     ]
     assert all(kernel.metadata.shared <= 227 * 1024 for kernel in products)
     stacks = [registers_and_stack(kernel)[1] for kernel in products]
-    assert stacks.pop(2) <= 320 and max(stacks) <= 32
+    assert stacks.pop(2) <= 160 and max(stacks) <= 32
 
 
 def test_other_calls_go_to_the_portable_kernels(monkeypatch):

@@ -8,6 +8,7 @@ from ...gemm.gates import gated, through_gate
 from ...gemm.operands import halves
 from ..pipeline import next_stage
 from . import ring as loop
+from . import stores
 
 
 @gluon.jit
@@ -29,46 +30,49 @@ def _side_by_side(left, right):
 
 
 @gluon.jit
-def forward(total, results, buffers, turn, place, ME: gl.constexpr, P: gl.constexpr, BOXES: gl.constexpr):
+def forward(total, results, buffers, writer, place, ME: gl.constexpr, P: gl.constexpr, BOXES: gl.constexpr):
     Out, Pre, Bias, bias_stride, n_out, alpha, limit = results
     expert, start, height, column = place
-    boxes, row = loop.boxes_of(total), 64 * ME
+    boxes = stores.boxes_of(total)
     for i in gl.static_range(BOXES):
         box, n = boxes[i], box_column(column, i, n_out, P.pairing)
         if Bias is not None:
             columns = n + gl.arange(0, 64, gl.SliceLayout(0, box.type.layout))
             box += gl.load(Bias + expert.to(gl.int64) * bias_stride + columns).to(gl.float32)[None, :]
         if Pre is not None:
-            turn = loop.store_box(Pre, buffers, turn, box, start, height, row, n)
+            writer = stores.hold(Pre, writer, box, start, height, n, i)
         if P.pairing == "none":
             box = box if P.gate is None else gated(box, alpha, limit, P.gate, "none")
-            turn = loop.store_box(Out, buffers, turn, box, start, height, row, n)
+            if Pre is None:
+                writer = stores.hold(Out, writer, box, start, height, n, i)
+            else:
+                writer = stores.store(Out, buffers, writer, box, start, height, n, ME)
         elif i % 2 == 0:
             partner = box
         else:
             box = gated(_side_by_side(partner, box), alpha, limit, P.gate, P.pairing)
-            turn = loop.store_box(Out, buffers, turn, box, start, height, row, column * 128 + i // 2 * 64)
-    return turn
+            writer = stores.store(Out, buffers, writer, box, start, height, column * 128 + i // 2 * 64, ME)
+    return writer
 
 
 @gluon.jit
 def backward(
     total, slots, results, routing, ring, buffers, state, place, ME: gl.constexpr, P: gl.constexpr, BOXES: gl.constexpr
 ):
-    """The gate's input follows the matrices through the ring."""
+    """The gate's input follows the matrices through the ring. No registers are left to hold a box."""
     DPre, Hidden, _, _, n_out, alpha, limit = results
-    stage, phase, turn = state
+    stage, phase, writer = state
     _, start, height, column = place
     _, Weights, Dots, token_stride, rank_stride, k = routing
     at = (slots // k).to(gl.int64) * token_stride + (slots % k).to(gl.int64) * rank_stride
     weights = gl.load(Weights + at, mask=slots >= 0, other=0).to(gl.float32)
-    boxes = loop.boxes_of(total)
+    boxes = stores.boxes_of(total)
     LAYOUT: gl.constexpr = boxes[0].type.layout
     PAIRS: gl.constexpr = halves(gl.join(boxes[0], boxes[0]).reshape([64, 128]))[0].type.layout
     weight = gl.convert_layout(weights, gl.SliceLayout(1, LAYOUT), True)[:, None]
     dots = gl.zeros([64], gl.float32, gl.SliceLayout(1, LAYOUT))
-    for i in gl.static_range(BOXES):
-        grad = boxes[i]
+    for i in range(BOXES):  # unrolled, it would not fit in the instruction cache
+        grad, boxes = boxes[0], boxes[1:] + boxes[len(boxes) - 1 :]
         mbarrier.wait(ring[2].index(stage), phase)
         left, right = loop.left_box(ring, stage, ME), loop.right_box(ring, stage, ME)
         if P.pairing == "halves":
@@ -87,11 +91,11 @@ def backward(
         if P.pairing == "interleaved":
             first, second = halves(gl.join(first, second).reshape([64, 128]))
         columns = pre_columns(column, i, n_out, P)
-        turn = loop.store_box(DPre, buffers, turn, first, start, height, 64 * ME, columns[0])
-        turn = loop.store_box(DPre, buffers, turn, second, start, height, 64 * ME, columns[1])
+        writer = stores.store(DPre, buffers, writer, first, start, height, columns[0], ME)
+        writer = stores.store(DPre, buffers, writer, second, start, height, columns[1], ME)
         if Hidden is not None:
             hidden = hidden * weight if P.weighs else hidden
-            turn = loop.store_box(Hidden, buffers, turn, hidden, start, height, 64 * ME, column * 256 + 64 * i)
+            writer = stores.store(Hidden, buffers, writer, hidden, start, height, column * 256 + 64 * i, ME)
     Parts = Dots + slots.to(gl.int64) * gl.cdiv(n_out, 256) + column
     gl.store(Parts, gl.convert_layout(dots, slots.type.layout, True), mask=slots >= 0)
-    return stage, phase, turn
+    return stage, phase, writer

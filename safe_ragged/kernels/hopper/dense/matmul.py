@@ -45,18 +45,19 @@ def _find_expert(slices, tile, expert, before, tiles_n):
 
 @gluon.jit
 def _load_step(
-    X, gather, sources, Matrices, ring, stage, phase, place, step, n_out, is_first,
+    X, gather, sources, Matrices, ring, stage, phase, place, counts, step, n_out, is_first,
     K_MAJOR: gl.constexpr, P: gl.constexpr,
 ):  # fmt: skip
     expert, start, height, column = place
-    barrier = loop.open_stage(ring, stage, phase, place, is_first, 6 if sources is None else 4)
+    n_left, n_right = counts
+    barrier = loop.open_stage(ring, stage, phase, place, is_first, n_left + n_right if sources is None else n_right)
     for i in gl.static_range(4):
         n = box_column(column, i, n_out, "none" if P.backward else P.pairing)
         at = [expert, n, 64 * step] if K_MAJOR else [expert, 64 * step, n]
-        tma_load(Matrices, at, barrier, loop.right_box(ring, stage, i))
+        tma_load(Matrices, at, barrier, loop.right_box(ring, stage, i), pred=i < n_right)
     for i in gl.static_range(2):
         if sources is None:
-            loop.load_box(X, start, height, 64 * i, 64 * step, barrier, loop.left_box(ring, stage, i))
+            loop.load_box(X, start, height, 64 * i, 64 * step, barrier, loop.left_box(ring, stage, i), i < n_left)
         else:
             loop.gather_box(X, gather, sources[i], 64 * step, True, loop.left_box(ring, stage, i))
     return loop.close_stage(ring, stage, phase, P)
@@ -71,29 +72,31 @@ def _produce(arguments, tiles_n, ring, P: gl.constexpr):
     expert, before = _find_expert(slices, tile, gl.to_tensor(0), gl.to_tensor(0), tiles_n)
     while expert < n_experts:
         first, size = slice_span(gl.load(Offs + expert), gl.load(Sizes + expert), n_rows)
-        block, column = locate(tile - before, gl.cdiv(size, 128), tiles_n, 8)
+        block, column = locate(tile - before, gl.cdiv(size, 128), tiles_n, loop.GROUP)
         start, height = first + 128 * block, gl.minimum(size - 128 * block, 128)
         place = expert, start, height, column
+        counts = loop.count_boxes(place, tiles_n, P)
         if P.gathered is None:
             sources: gl.constexpr = None
         else:
             sources = [loop.load_sources(gather, start, height, row) for row in (0, 64)]
         for step in range(steps):
             stage, phase = _load_step(
-                X, gather, sources, Matrices, ring, stage, phase, place, step, n_out, step == 0, P.k_major, P
+                X, gather, sources, Matrices, ring, stage, phase, place, counts, step, n_out, step == 0, P.k_major, P
             )
         if Factor is not None:
             for step in range(update_steps):
                 stage, phase = _load_step(
-                    UpdateRows, None, None, Factor, ring, stage, phase, place, step, n_out, False, False, P
+                    UpdateRows, None, None, Factor, ring, stage, phase, place, counts, step, n_out, False, False, P
                 )
         if P.backward:
-            for box in range(gl.where(column < tiles_n - 1, 4, P.last_boxes)):
-                barrier = loop.open_stage(ring, stage, phase, place, False, 4)
+            for box in range(counts[1]):
+                barrier = loop.open_stage(ring, stage, phase, place, False, 2 * counts[0])
                 left, right = pre_columns(column, box, n_out, P)
                 for i in gl.static_range(2):
-                    loop.load_box(Pre, start, height, 64 * i, left, barrier, loop.left_box(ring, stage, i))
-                    loop.load_box(Pre, start, height, 64 * i, right, barrier, loop.right_box(ring, stage, i))
+                    exists = i < counts[0]
+                    loop.load_box(Pre, start, height, 64 * i, left, barrier, loop.left_box(ring, stage, i), exists)
+                    loop.load_box(Pre, start, height, 64 * i, right, barrier, loop.right_box(ring, stage, i), exists)
                 stage, phase = loop.close_stage(ring, stage, phase, P)
         tile = draw_tile(Counter)
         expert, before = _find_expert(slices, tile, expert, before, tiles_n)
@@ -101,27 +104,26 @@ def _produce(arguments, tiles_n, ring, P: gl.constexpr):
 
 
 @gluon.jit
-def _compute(operands, ring, buffers, state, place, ME: gl.constexpr, P: gl.constexpr, BOXES: gl.constexpr):
+def _compute(operands, Late, ring, buffers, state, place, ME: gl.constexpr, P: gl.constexpr, BOXES: gl.constexpr):
     results, routing, steps, update_steps = operands
-    stage, phase, turn = state
     _, start, height, _ = place
     if height <= 64 * ME:
         n_stages = steps + (0 if update_steps is None else update_steps) + (BOXES if P.backward else 0)
-        stage, phase = skip(ring, stage, phase, n_stages, P)
+        stage, phase = skip(ring, state[0], state[1], n_stages, P)
+        state = stage, phase, state[2]
     else:
         total = loop.zeros(BOXES)
         if P.backward:
             rows = 64 * ME + gl.arange(0, 64, gl.SliceLayout(1, total.type.layout))
             slots = gl.load(routing[0] + start + rows, mask=rows < height, other=-1)
-        total, stage, phase = loop.multiply(total, ring, stage, phase, steps, ME, P, False, P.k_major)
+        total, state = loop.multiply(total, Late, ring, buffers, state, steps, ME, P, False, P.k_major)
         if update_steps is not None:
-            total, stage, phase = loop.multiply(total, ring, stage, phase, update_steps, ME, P, False, False)
+            total, state = loop.multiply(total, None, ring, buffers, state, update_steps, ME, P, False, False)
         if P.backward:
-            state = stage, phase, turn
-            stage, phase, turn = backward(total, slots, results, routing, ring, buffers, state, place, ME, P, BOXES)
+            state = backward(total, slots, results, routing, ring, buffers, state, place, ME, P, BOXES)
         else:
-            turn = forward(total, results, buffers, turn, place, ME, P, BOXES)
-    return stage, phase, turn
+            state = state[0], state[1], forward(total, results, buffers, state[2], place, ME, P, BOXES)
+    return state
 
 
 _ANY_VALUE = "x_stride n_sources token_stride rank_stride k n_experts n_rows steps update_steps tiles_n"
@@ -139,7 +141,9 @@ def dense_matmul_kernel(
     routing = Slots, Weights, Dots, token_stride, rank_stride, k
     loop.run(
         _produce, (X, gather, Matrices, UpdateRows, Factor, Pre, slices, steps, update_steps, n_out, OVERLAP),
-        _compute, (results, routing, steps, update_steps), tiles_n, Out.dtype, P,
+        _compute, (results, routing, steps, update_steps),
+        None if P.backward else Out if Second is None and P.pairing == "none" else Second,  # what `forward` holds
+        tiles_n, Out.dtype, P,
     )  # fmt: skip
 
 

@@ -23,9 +23,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.tools.ragged_tma import to_ragged_indices
 
-from ...gemm.operands import halves
 from ...runtime import Descriptor, cdiv, hardware, launch, ragged_descriptor, whole_descriptor
-from ..pipeline import copy_async, next_place, next_stage, post_place, reinterpret, tma_load, tma_store
+from ..pipeline import copy_async, next_place, next_stage, post_place, reinterpret, tma_load
+from . import stores
+
+# So many rows of tiles go through the columns together. The tiles that run at once then cover a square.
+GROUP = gl.constexpr(16)
 
 
 class Variant(NamedTuple):
@@ -66,12 +69,20 @@ def right_box(ring, stage, BOX: gl.constexpr):
 
 
 @gluon.jit
-def open_stage(ring, stage, phase, place, is_first, BOXES: gl.constexpr):
+def count_boxes(place, tiles_n, P: gl.constexpr):
+    """Of a tile's left and right operand. Only these are loaded, because TMA is slow to fill a box with zeros."""
+    return gl.where(place[2] > 64, 2, 1), gl.where(place[3] < tiles_n - 1, 4, P.last_boxes)
+
+
+@gluon.jit
+def open_stage(ring, stage, phase, place, is_first, n_boxes):
     """Wait for a free stage, to which TMA will bring so many boxes. A tile's first stage also has its place."""
     mbarrier.wait(ring[3].index(stage), phase)
     if is_first:
         post_place(ring, stage, place)
-    mbarrier.expect(ring[2].index(stage), BOXES * 64 * 64 * 2)
+    for n in gl.static_range(1, 7):
+        if n_boxes == n:
+            mbarrier.expect(ring[2].index(stage), n * 64 * 64 * 2)
     return ring[2].index(stage)
 
 
@@ -83,10 +94,10 @@ def close_stage(ring, stage, phase, P: gl.constexpr):
 
 
 @gluon.jit
-def load_box(Rows, start, size, row, column, barrier, box):
+def load_box(Rows, start, size, row, column, barrier, box, exists):
     """From `row` of a slice on, with zeros past its end."""
     outer, middle, inner = to_ragged_indices(start, size, row)
-    tma_load(Rows, [outer, middle, inner, column], barrier, box)
+    tma_load(Rows, [outer, middle, inner, column], barrier, box, pred=exists)
 
 
 @gluon.jit
@@ -127,10 +138,15 @@ def zeros(BOXES: gl.constexpr):
 
 @gluon.jit
 def multiply(
-    total, ring, stage, phase, steps, ME: gl.constexpr, P: gl.constexpr, TRANSPOSED: gl.constexpr, K_MAJOR: gl.constexpr
-):
-    """Add the products of at least one stage. While one consumer waits for its own, the other has the tensor cores."""
+    total, Late, ring, buffers, state, steps,
+    ME: gl.constexpr, P: gl.constexpr, TRANSPOSED: gl.constexpr, K_MAJOR: gl.constexpr,
+):  # fmt: skip
+    """Add the products of at least one stage, and meanwhile store what is held.
+
+    While one consumer waits for its own product, the other has the tensor cores.
+    """
     _, boxes, full, empty, _ = ring
+    stage, phase, writer = state
     WIDTH: gl.constexpr = total.shape[1]
     SHAPE: gl.constexpr = [256 // WIDTH, WIDTH, 64] if K_MAJOR else [256 // WIDTH, 64, WIDTH]
     gl.assume(steps > 0)
@@ -144,44 +160,25 @@ def multiply(
             left.permute([1, 0]) if TRANSPOSED else left, right.permute([1, 0]) if K_MAJOR else right, total,
             is_async=True,
         )  # fmt: skip
+        if Late is not None and stores.holds_any(writer):
+            writer = stores.store_next(Late, buffers, writer, ME)
         total = warpgroup_mma_wait(0, deps=[started])
         mbarrier.arrive(empty.index(stage))
         stage, phase = next_stage(stage, phase, P)
-    return total, stage, phase
+    return total, (stage, phase, stores.store_rest(Late, buffers, writer, ME))
 
 
 @gluon.jit
-def boxes_of(tile):
-    """From left to right."""
-    if tile.shape[1] == 64:
-        return (tile,)
-    else:
-        left, right = halves(tile)
-        return boxes_of(left) + boxes_of(right)
-
-
-@gluon.jit
-def store_box(Out, buffers, turn, box, start, height, row, column):
-    """Write from `row` of a block on, through the consumer's two buffers in turn. Return the next `turn`."""
-    tma.store_wait(1)
-    buffer = buffers.index(turn)
-    buffer.store(box.to(Out.dtype))
-    fence_async_shared()
-    outer, middle, inner = to_ragged_indices(start, height, row)
-    tma_store(Out, [outer, middle, inner, column], reinterpret(buffer, Out.dtype, Out.block_type.shape, Out.layout))
-    return turn ^ 1
-
-
-@gluon.jit
-def _consume(COMPUTE: gl.constexpr, operands, tiles_n, ring, buffers, ME: gl.constexpr, P: gl.constexpr):
-    state = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)  # the stage, its phase, and the buffers' turn
+def _consume(COMPUTE: gl.constexpr, operands, Late, tiles_n, ring, buffers, ME: gl.constexpr, P: gl.constexpr):
+    state = gl.to_tensor(0), gl.to_tensor(0), stores.empty_writer(gl.to_tensor(0))  # with the stage and its phase
     place = next_place(ring, state[0], state[1])
     while place[2] > 0:
         if P.last_boxes == 4 or place[3] < tiles_n - 1:
-            state = COMPUTE(operands, ring, buffers, state, place, ME, P, 4)
+            state = COMPUTE(operands, Late, ring, buffers, state, place, ME, P, 4)
         else:
-            state = COMPUTE(operands, ring, buffers, state, place, ME, P, P.last_boxes)
+            state = COMPUTE(operands, Late, ring, buffers, state, place, ME, P, P.last_boxes)
         place = next_place(ring, state[0], state[1])
+    stores.store_rest(Late, buffers, state[2], ME)
     tma.store_wait(0)
 
 
@@ -192,7 +189,9 @@ def _produce(PRODUCE: gl.constexpr, sources, tiles_n, ring, P: gl.constexpr):
 
 
 @gluon.jit
-def run(PRODUCE: gl.constexpr, sources, COMPUTE: gl.constexpr, operands, tiles_n, DTYPE: gl.constexpr, P: gl.constexpr):
+def run(
+    PRODUCE: gl.constexpr, sources, COMPUTE: gl.constexpr, operands, Late, tiles_n, DTYPE: gl.constexpr, P: gl.constexpr
+):
     """Give each warp group its role. A place is the caller's number, a first row, a row count and a column of tiles."""
     left = gl.allocate_shared_memory(DTYPE, [2 * P.stages, 64, 64], _swizzled(2))
     right = gl.allocate_shared_memory(DTYPE, [P.stages, 256, 64], _swizzled(2))
@@ -209,8 +208,8 @@ def run(PRODUCE: gl.constexpr, sources, COMPUTE: gl.constexpr, operands, tiles_n
     second = gl.allocate_shared_memory(DTYPE, [2, 64, 64], _swizzled(2))
     REGISTERS: gl.constexpr = (232, 40) if P.gathered is None else (224, 56)
     gl.warp_specialize([
-        (_consume, (COMPUTE, operands, tiles_n, ring, first, gl.constexpr(0), P)),
-        (_consume, (COMPUTE, operands, tiles_n, ring, second, gl.constexpr(1), P)),
+        (_consume, (COMPUTE, operands, Late, tiles_n, ring, first, gl.constexpr(0), P)),
+        (_consume, (COMPUTE, operands, Late, tiles_n, ring, second, gl.constexpr(1), P)),
         (_produce, (PRODUCE, sources, tiles_n, ring, P)),
     ], [4, 4], [REGISTERS[0], REGISTERS[1]])  # fmt: skip
 

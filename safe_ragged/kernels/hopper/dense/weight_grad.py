@@ -10,6 +10,7 @@ from ...rows import slice_span
 from ...runtime.dependent import await_inputs
 from ..pipeline import draw_tile, skip
 from . import ring as loop
+from . import stores
 
 
 @gluon.jit
@@ -18,22 +19,23 @@ def _load_box(Rows, gather, rows, column, exists, barrier, box, GATHERED: gl.con
     if GATHERED:
         loop.gather_box(Rows, gather, sources, column, exists, box)
     else:
-        loop.load_box(Rows, start, gl.where(exists, size, 0), row, column, barrier, box)
+        loop.load_box(Rows, start, size, row, column, barrier, box, exists)
 
 
 @gluon.jit
 def _produce(arguments, tiles_n, ring, P: gl.constexpr):
     A, B, gather, Sizes, Offs, Counter, n_experts, n_rows, n_in, OVERLAP = arguments
     await_inputs(OVERLAP)
-    BY_TMA: gl.constexpr = 4 * (P.gathered != "right") + 2 * (P.gathered != "left")
     tiles_m = gl.cdiv(n_in, 128)
     stage, phase, tile = 0, 1, gl.program_id(0)
     while tile < n_experts * tiles_m * tiles_n:
         expert = tile // (tiles_m * tiles_n)
         start, size = slice_span(gl.load(Offs + expert), gl.load(Sizes + expert), n_rows)
-        block, column = locate(tile % (tiles_m * tiles_n), tiles_m, tiles_n, 8)
+        block, column = locate(tile % (tiles_m * tiles_n), tiles_m, tiles_n, loop.GROUP)
         m, height = 128 * block, gl.minimum(n_in - 128 * block, 128)
         place = gl.maximum(gl.cdiv(size, 64), 1), expert * n_in + m, height, column
+        n_left, n_right = loop.count_boxes(place, tiles_n, P)
+        by_tma = (0 if P.gathered == "left" else n_left) + (0 if P.gathered == "right" else n_right)
         coming = 0
         if P.gathered is not None:
             coming = loop.load_sources(gather, start, size, 0)
@@ -41,30 +43,31 @@ def _produce(arguments, tiles_n, ring, P: gl.constexpr):
             rows = coming, start, size, 64 * step
             if P.gathered is not None:
                 coming = loop.load_sources(gather, start, size, 64 * step + 64)
-            barrier = loop.open_stage(ring, stage, phase, place, step == 0, BY_TMA)
+            barrier = loop.open_stage(ring, stage, phase, place, step == 0, by_tma)
             for i in gl.static_range(2):
-                box, exists = loop.left_box(ring, stage, i), 64 * i < height
-                _load_box(A, gather, rows, m + 64 * i, exists, barrier, box, P.gathered == "left")
+                box = loop.left_box(ring, stage, i)
+                _load_box(A, gather, rows, m + 64 * i, i < n_left, barrier, box, P.gathered == "left")
             for i in gl.static_range(4):
-                box, exists = loop.right_box(ring, stage, i), (column < tiles_n - 1) | (i < P.last_boxes)
-                _load_box(B, gather, rows, 256 * column + 64 * i, exists, barrier, box, P.gathered == "right")
+                box = loop.right_box(ring, stage, i)
+                _load_box(B, gather, rows, 256 * column + 64 * i, i < n_right, barrier, box, P.gathered == "right")
             stage, phase = loop.close_stage(ring, stage, phase, P)
         tile = draw_tile(Counter)
     loop.stop(ring, stage, phase, Counter, tile, n_experts * tiles_m * tiles_n, P)
 
 
 @gluon.jit
-def _compute(Out, ring, buffers, state, place, ME: gl.constexpr, P: gl.constexpr, BOXES: gl.constexpr):
-    stage, phase, turn = state
+def _compute(operands, Out, ring, buffers, state, place, ME: gl.constexpr, P: gl.constexpr, BOXES: gl.constexpr):
+    stage, phase, writer = state
     steps, start, height, column = place
     if height <= 64 * ME:
         stage, phase = skip(ring, stage, phase, steps, P)
     else:
-        total, stage, phase = loop.multiply(loop.zeros(BOXES), ring, stage, phase, steps, ME, P, True, False)
-        boxes = loop.boxes_of(total)
+        total, state = loop.multiply(loop.zeros(BOXES), Out, ring, buffers, state, steps, ME, P, True, False)
+        stage, phase, writer = state
+        boxes = stores.boxes_of(total)
         for i in gl.static_range(BOXES):
-            turn = loop.store_box(Out, buffers, turn, boxes[i], start, height, 64 * ME, 256 * column + 64 * i)
-    return stage, phase, turn
+            writer = stores.hold(Out, writer, boxes[i], start, height, 256 * column + 64 * i, i)
+    return stage, phase, writer
 
 
 @gluon.jit(do_not_specialize=["stride", "n_sources", "n_experts", "n_rows", "tiles_n"])
@@ -74,7 +77,7 @@ def dense_weight_grad_kernel(
 ):  # fmt: skip
     """`Out` has all experts' rows, one below the other."""
     sources = A, B, (Gather, stride, n_sources), Sizes, Offs, Counter, n_experts, n_rows, n_in, OVERLAP
-    loop.run(_produce, sources, _compute, Out, tiles_n, Out.dtype, P)
+    loop.run(_produce, sources, _compute, None, Out, tiles_n, Out.dtype, P)
 
 
 def launch_weight_grad(out: Tensor, a: Tensor, b: Tensor, gather: Tensor | None, side: int, slices: Slices) -> None:
