@@ -114,7 +114,7 @@ def _small_matmuls():
 
 
 def _compile_matmul(name, shard):
-    """Compile one share of a matmul's configurations into quack's cache. This needs no GPU."""
+    """Compile one share of a matmul's configurations into quack's cache. This needs a driver, but runs no kernel."""
 
     def compile_only(tuner, *args, **kwargs):
         results = [tuner.launch(*args, **kwargs, **config) for config in tuner.configs(args, kwargs)[shard::_SHARDS]]

@@ -24,7 +24,7 @@ KINDS = {
     "whole_tiles": ("swiglu", torch.bfloat16, 512, 256, True, False),
     "interleaved": ("clamped", torch.bfloat16, 320, 448, False, True),
     "float16": ("geglu", torch.float16, 192, 64, False, False),
-    "halves": ("geglu_tanh", torch.bfloat16, 384, 320, True, True),
+    "halves": ("geglu_tanh", torch.bfloat16, 320, 384, True, True),
 }
 SIZES = [131, 0, 9, 64, 300, 1, 128]
 
@@ -101,6 +101,16 @@ def test_products_of_integers_are_exact(few_programs, n_in, n_out, transposed, g
     gather[::50] = 700
     for _ in range(2):
         torch.testing.assert_close([got.cpu() for got in run("cuda")], run("cpu"), rtol=0, atol=0)
+
+
+@on_hopper
+def test_a_slice_with_more_than_one_group_of_tiles_is_exact():
+    sizes = [2250, 70, 4200]
+    x, w = (torch.randint(-1, 2, shape, device="cuda").bfloat16() for shape in ((sum(sizes), 128), (3, 128, 576)))
+    metadata = safe_ragged.make_ragged_tensor_metadata(torch.tensor(sizes, device="cuda"), len(x))
+    expected = torch.cat([rows @ matrix for rows, matrix in zip(x.split(sizes), w, strict=True)])
+    with poisoned_memory():
+        assert torch.equal(safe_ragged.ragged_matmul(x, w, metadata), expected)
 
 
 @on_hopper
@@ -181,6 +191,7 @@ def test_sorted_rows_after_the_last_slice_are_never_read(few_programs):
 
 def compiled_for(function, inputs):
     with compile_only("sm_90") as compiled:
+        function(*inputs)
         outputs_and_gradients(function, inputs, torch.zeros_like(inputs[0]))
     return compiled
 
@@ -192,11 +203,12 @@ def test_the_kernels_compile_and_fit(kind):
     compiled = compiled_for(ours(ids, ACTIVATIONS[KINDS[kind][0]][0]), inputs)
     products = [kernel for kernel in compiled if "wgmma" in kernel.asm["ptx"]]
     assert [kernel.name for kernel in products] == [
-        f"dense_{name}_kernel" for name in 3 * ["matmul"] + ["weight_grad", "matmul", "weight_grad"]
+        f"dense_{name}_kernel" for name in 5 * ["matmul"] + ["weight_grad", "matmul", "weight_grad"]
     ]
     assert all(kernel.metadata.shared <= 227 * 1024 for kernel in products)
     stacks = [registers_and_stack(kernel)[1] for kernel in products]
-    assert stacks.pop(2) <= 160 and max(stacks) <= 32
+    assert all(k.asm["sass"].count("HGMMA") == 4 * k.asm["sass"].count("WARPGROUP.DEPBAR") > 0 for k in products)
+    assert stacks.pop(4) <= 160 and max(stacks) <= 32
 
 
 def test_other_calls_go_to_the_portable_kernels(monkeypatch):

@@ -30,6 +30,13 @@ def _side_by_side(left, right):
 
 
 @gluon.jit
+def late_output(Out, Second, P: gl.constexpr):
+    """The one whose boxes `forward` holds. A gate halves a tile, which then fits in the buffers at once."""
+    if not P.backward and (Second is not None or P.pairing == "none"):
+        return Out if Second is None else Second
+
+
+@gluon.jit
 def forward(total, results, buffers, writer, place, ME: gl.constexpr, P: gl.constexpr, BOXES: gl.constexpr):
     Out, Pre, Bias, bias_stride, n_out, alpha, limit = results
     expert, start, height, column = place
@@ -72,7 +79,7 @@ def backward(
     weight = gl.convert_layout(weights, gl.SliceLayout(1, LAYOUT), True)[:, None]
     dots = gl.zeros([64], gl.float32, gl.SliceLayout(1, LAYOUT))
     for i in range(BOXES):  # unrolled, it would not fit in the instruction cache
-        grad, boxes = boxes[0], boxes[1:] + boxes[len(boxes) - 1 :]
+        grad, boxes = boxes[0], boxes[1:] + boxes[len(boxes) - 1 :]  # a tuple takes no index at run time
         mbarrier.wait(ring[2].index(stage), phase)
         left, right = loop.left_box(ring, stage, ME), loop.right_box(ring, stage, ME)
         if P.pairing == "halves":

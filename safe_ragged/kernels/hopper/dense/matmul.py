@@ -19,7 +19,7 @@ from ...runtime import cdiv, empty, launch, strides
 from ...runtime.dependent import await_inputs
 from ..pipeline import draw_tile, skip, tma_load
 from . import ring as loop
-from .epilogues import backward, box_column, forward, pre_columns
+from .epilogues import backward, box_column, forward, late_output, pre_columns
 
 
 @gluon.jit
@@ -141,9 +141,7 @@ def dense_matmul_kernel(
     routing = Slots, Weights, Dots, token_stride, rank_stride, k
     loop.run(
         _produce, (X, gather, Matrices, UpdateRows, Factor, Pre, slices, steps, update_steps, n_out, OVERLAP),
-        _compute, (results, routing, steps, update_steps),
-        None if P.backward else Out if Second is None and P.pairing == "none" else Second,  # what `forward` holds
-        tiles_n, Out.dtype, P,
+        _compute, (results, routing, steps, update_steps), late_output(Out, Second, P), tiles_n, Out.dtype, P,
     )  # fmt: skip
 
 

@@ -70,7 +70,7 @@ def right_box(ring, stage, BOX: gl.constexpr):
 
 @gluon.jit
 def count_boxes(place, tiles_n, P: gl.constexpr):
-    """Of a tile's left and right operand. Only these are loaded, because TMA is slow to fill a box with zeros."""
+    """Of a tile's left and right operand. TMA loads no others, because it is slow to fill a box with zeros."""
     return gl.where(place[2] > 64, 2, 1), gl.where(place[3] < tiles_n - 1, 4, P.last_boxes)
 
 
@@ -80,7 +80,7 @@ def open_stage(ring, stage, phase, place, is_first, n_boxes):
     mbarrier.wait(ring[3].index(stage), phase)
     if is_first:
         post_place(ring, stage, place)
-    for n in gl.static_range(1, 7):
+    for n in gl.static_range(1, 7):  # `expect` takes only a constant
         if n_boxes == n:
             mbarrier.expect(ring[2].index(stage), n * 64 * 64 * 2)
     return ring[2].index(stage)
@@ -131,7 +131,7 @@ def stop(ring, stage, phase, Counter, tile, n_tiles, P: gl.constexpr):
 
 @gluon.jit
 def zeros(BOXES: gl.constexpr):
-    """A consumer's sums, for at least so many boxes."""
+    """A consumer's sums, for at least so many boxes. Further columns will hold garbage."""
     WIDTH: gl.constexpr = 256 if BOXES > 2 else 64 * BOXES
     return gl.zeros([64, WIDTH], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16]))
 
@@ -170,7 +170,7 @@ def multiply(
 
 @gluon.jit
 def _consume(COMPUTE: gl.constexpr, operands, Late, tiles_n, ring, buffers, ME: gl.constexpr, P: gl.constexpr):
-    state = gl.to_tensor(0), gl.to_tensor(0), stores.empty_writer(gl.to_tensor(0))  # with the stage and its phase
+    state = gl.to_tensor(0), gl.to_tensor(0), stores.empty_writer(gl.to_tensor(0))  # the stage, its phase, the writer
     place = next_place(ring, state[0], state[1])
     while place[2] > 0:
         if P.last_boxes == 4 or place[3] < tiles_n - 1:

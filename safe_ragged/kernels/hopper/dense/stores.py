@@ -1,8 +1,8 @@
 """How a consumer writes its boxes: through two buffers in turn, at once or during the first steps of its next tile.
 
-A tile's results leave slowly, and the tensor cores would idle meanwhile. So one output, `Late`, is held in registers.
+A tile's results leave slowly, and the tensor cores would idle meanwhile. So one output, `Late`, may wait in registers.
 A writer is the buffers' turn, and what is held: a block's first row and row count, and a queue of four boxes with their
-columns. The first column of -1 ends the queue.
+columns. A column of -1 ends the queue.
 """
 
 from triton.experimental import gluon
@@ -78,12 +78,12 @@ def holds_any(writer):
 def store_next(Late, buffers, writer, ME: gl.constexpr):
     _, start, height, boxes, columns = writer
     turn = store(Late, buffers, writer, _unpack(boxes[0], Late.dtype), start, height, columns[0], ME)[0]
-    rest = (boxes[1], boxes[2], boxes[3], boxes[3]), (columns[1], columns[2], columns[3], gl.to_tensor(-1))
-    return turn, start, height, rest[0], rest[1]
+    return turn, start, height, boxes[1:] + boxes[3:], columns[1:] + (gl.to_tensor(-1),)  # noqa: RUF005
 
 
 @gluon.jit
 def store_rest(Late, buffers, writer, ME: gl.constexpr):
+    """Empty the queue. Without `Late` it must be empty already."""
     if Late is not None:
         while holds_any(writer):
             writer = store_next(Late, buffers, writer, ME)

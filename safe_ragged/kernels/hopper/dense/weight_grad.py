@@ -56,17 +56,17 @@ def _produce(arguments, tiles_n, ring, P: gl.constexpr):
 
 
 @gluon.jit
-def _compute(operands, Out, ring, buffers, state, place, ME: gl.constexpr, P: gl.constexpr, BOXES: gl.constexpr):
+def _compute(_, Late, ring, buffers, state, place, ME: gl.constexpr, P: gl.constexpr, BOXES: gl.constexpr):
     stage, phase, writer = state
     steps, start, height, column = place
     if height <= 64 * ME:
         stage, phase = skip(ring, stage, phase, steps, P)
     else:
-        total, state = loop.multiply(loop.zeros(BOXES), Out, ring, buffers, state, steps, ME, P, True, False)
+        total, state = loop.multiply(loop.zeros(BOXES), Late, ring, buffers, state, steps, ME, P, True, False)
         stage, phase, writer = state
         boxes = stores.boxes_of(total)
         for i in gl.static_range(BOXES):
-            writer = stores.hold(Out, writer, boxes[i], start, height, 256 * column + 64 * i, i)
+            writer = stores.hold(Late, writer, boxes[i], start, height, 256 * column + 64 * i, i)
     return stage, phase, writer
 
 
