@@ -213,9 +213,12 @@ def skip(ring, stage, phase, steps, P: gl.constexpr):
 
 
 @gluon.jit
-def store_tile(Out, buffer, tile, start, height, row, column):
-    """Write `tile` from `row` of a block on. The `ragged_descriptor` clips it to the block and to the width."""
-    tma.store_wait(0)
+def store_tile(Out, buffer, tile, start, height, row, column, BUFFERS: gl.constexpr = 1):
+    """Write `tile` from `row` of a block on. The `ragged_descriptor` clips it to the block and to the width.
+
+    The caller takes so many `BUFFERS` in turn.
+    """
+    tma.store_wait(BUFFERS - 1)
     buffer.store(tile.to(Out.dtype).reshape(buffer.shape))
     fence_async_shared()
     outer, middle, inner = to_ragged_indices(start, height, row)

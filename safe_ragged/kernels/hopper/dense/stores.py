@@ -7,11 +7,9 @@ columns. A column of -1 ends the queue.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
-from triton.tools.ragged_tma import to_ragged_indices
 
 from ...gemm.operands import halves
-from ..pipeline import reinterpret, tma_store
+from ..pipeline import reinterpret, store_tile
 
 
 @gluon.constexpr_function
@@ -52,12 +50,8 @@ def empty_writer(turn):
 @gluon.jit
 def store(Out, buffers, writer, box, start, height, column, ME: gl.constexpr):
     """Write this consumer's rows of the block."""
-    tma.store_wait(1)
-    buffer = buffers.index(writer[0])
-    buffer.store(box.to(Out.dtype))
-    fence_async_shared()
-    outer, middle, inner = to_ragged_indices(start, height, 64 * ME)
-    tma_store(Out, [outer, middle, inner, column], reinterpret(buffer, Out.dtype, Out.block_type.shape, Out.layout))
+    buffer = reinterpret(buffers.index(writer[0]), Out.dtype, Out.block_type.shape, Out.layout)
+    store_tile(Out, buffer, box, start, height, 64 * ME, column, 2)
     return writer[0] ^ 1, writer[1], writer[2], writer[3], writer[4]
 
 
