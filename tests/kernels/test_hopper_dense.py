@@ -32,7 +32,17 @@ SIZES = [131, 0, 9, 64, 300, 1, 128]
 @pytest.fixture
 def few_programs(monkeypatch):
     """Each takes many tiles, and so goes round its ring."""
-    monkeypatch.setattr(device, "_describe", lambda where: device.Hardware("sm90", 3, True))
+    yield from with_programs(monkeypatch, 3)
+
+
+@pytest.fixture(params=[3, 100, 300])
+def any_programs(request, monkeypatch):
+    """Of 300, most get no SM until the others have ended."""
+    yield from with_programs(monkeypatch, request.param)
+
+
+def with_programs(monkeypatch, count):
+    monkeypatch.setattr(device, "_describe", lambda where: device.Hardware("sm90", count, True))
     monkeypatch.setattr(replay, "_plans", {})
     monkeypatch.setattr(replay, "_runs", {})
     with poisoned_memory():
@@ -104,13 +114,17 @@ def test_products_of_integers_are_exact(few_programs, n_in, n_out, transposed, g
 
 
 @on_hopper
-def test_a_slice_with_more_than_one_group_of_tiles_is_exact():
-    sizes = [2250, 70, 4200]
-    x, w = (torch.randint(-1, 2, shape, device="cuda").bfloat16() for shape in ((sum(sizes), 128), (3, 128, 576)))
+@pytest.mark.parametrize("gathers", [False, True])
+def test_long_slices_and_sums_are_exact(any_programs, gathers):
+    """They have several groups of tiles, and programs wait for each other between waves."""
+    sizes = [2250, 70, 4200, 0, 3100]
+    x, w = (torch.randint(-1, 2, shape, device="cuda").bfloat16() for shape in ((sum(sizes), 2560), (5, 2560, 2368)))
     metadata = safe_ragged.make_ragged_tensor_metadata(torch.tensor(sizes, device="cuda"), len(x))
-    expected = torch.cat([rows @ matrix for rows, matrix in zip(x.split(sizes), w, strict=True)])
-    with poisoned_memory():
-        assert torch.equal(safe_ragged.ragged_matmul(x, w, metadata), expected)
+    gather = torch.randperm(len(x), device="cuda").int() if gathers else None
+    slices = (x[gather] if gathers else x).float().split(sizes)
+    expected = torch.cat([rows @ matrix for rows, matrix in zip(slices, w.float(), strict=True)]).bfloat16()
+    for _ in range(2):
+        assert torch.equal(safe_ragged.ragged_matmul(x, w, metadata, gather_indx=gather), expected)
 
 
 @on_hopper

@@ -40,10 +40,10 @@ def multiply(a, b, total, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def locate(tile, tiles_m, tiles_n, GROUP: tl.constexpr):
-    """The row and column of a tile. `GROUP` rows go through the columns together, so both operands stay in L2."""
-    first = tile // (GROUP * tiles_n) * GROUP
-    height = tl.minimum(tiles_m - first, GROUP)
+def locate(tile, tiles_m, tiles_n, group):
+    """The row and column of a tile. `group` rows go through the columns together, so both operands stay in L2."""
+    first = tile // (group * tiles_n) * group
+    height = tl.minimum(tiles_m - first, group)
     within = tile - first * tiles_n
     return first + within % height, within // height
 

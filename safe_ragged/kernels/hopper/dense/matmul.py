@@ -12,7 +12,6 @@ from triton.experimental.gluon import language as gl
 from ....formats import Gate, Slices
 from ....weights import Projection
 from ...gemm.gates import pairing_of
-from ...gemm.operands import locate
 from ...gemm.product import Update
 from ...rows import slice_span
 from ...runtime import cdiv, empty, launch, strides
@@ -20,27 +19,7 @@ from ...runtime.dependent import await_inputs
 from ..pipeline import draw_tile, skip, tma_load
 from . import ring as loop
 from .epilogues import backward, box_column, forward, late_output, pre_columns
-
-
-@gluon.jit
-def _add(a, b):
-    return a + b
-
-
-@gluon.jit
-def _find_expert(slices, tile, expert, before, tiles_n):
-    """Move on from `expert`, which has `before` tiles before it, to the one that has `tile`, or past the last."""
-    Sizes, Offs, _, n_experts, n_rows = slices
-    passed = 32
-    while (passed == 32) & (expert < n_experts):
-        ids = expert + gl.arange(0, 32, gl.BlockedLayout([1], [32], [4], [0]))
-        offs, sizes = gl.load(Offs + ids, ids < n_experts, other=0), gl.load(Sizes + ids, ids < n_experts, other=0)
-        counts = gl.cdiv(slice_span(offs, sizes, n_rows)[1], 128) * tiles_n
-        is_passed = before + gl.associative_scan(counts, 0, _add) <= tile
-        passed = gl.sum(is_passed.to(gl.int32), 0)
-        expert += passed
-        before += gl.sum(gl.where(is_passed, counts, 0), 0)
-    return expert, before
+from .order import await_wave, find_expert, first_patience, locate_in_slice
 
 
 @gluon.jit
@@ -69,10 +48,11 @@ def _produce(arguments, tiles_n, ring, P: gl.constexpr):
     Sizes, Offs, Counter, n_experts, n_rows = slices
     await_inputs(OVERLAP)
     stage, phase, tile = 0, 1, gl.program_id(0)
-    expert, before = _find_expert(slices, tile, gl.to_tensor(0), gl.to_tensor(0), tiles_n)
+    patience = first_patience(steps)
+    expert, before = find_expert(slices, tile, gl.to_tensor(0), gl.to_tensor(0), tiles_n)
     while expert < n_experts:
         first, size = slice_span(gl.load(Offs + expert), gl.load(Sizes + expert), n_rows)
-        block, column = locate(tile - before, gl.cdiv(size, 128), tiles_n, loop.GROUP)
+        block, column = locate_in_slice(tile - before, size, tiles_n)
         start, height = first + 128 * block, gl.minimum(size - 128 * block, 128)
         place = expert, start, height, column
         counts = loop.count_boxes(place, tiles_n, P)
@@ -80,6 +60,8 @@ def _produce(arguments, tiles_n, ring, P: gl.constexpr):
             sources: gl.constexpr = None
         else:
             sources = [loop.load_sources(gather, start, height, row) for row in (0, 64)]
+        if not P.backward:  # in step, all its epilogues would want the memory at once
+            patience = await_wave(Counter, tile, size, patience)
         for step in range(steps):
             stage, phase = _load_step(
                 X, gather, sources, Matrices, ring, stage, phase, place, counts, step, n_out, step == 0, P.k_major, P
@@ -99,7 +81,7 @@ def _produce(arguments, tiles_n, ring, P: gl.constexpr):
                     loop.load_box(Pre, start, height, 64 * i, right, barrier, loop.right_box(ring, stage, i), exists)
                 stage, phase = loop.close_stage(ring, stage, phase, P)
         tile = draw_tile(Counter)
-        expert, before = _find_expert(slices, tile, expert, before, tiles_n)
+        expert, before = find_expert(slices, tile, expert, before, tiles_n)
     loop.stop(ring, stage, phase, Counter, tile, before, P)
 
 

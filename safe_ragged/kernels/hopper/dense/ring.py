@@ -27,7 +27,7 @@ from ...runtime import Descriptor, cdiv, hardware, launch, ragged_descriptor, wh
 from ..pipeline import copy_async, next_place, next_stage, post_place, reinterpret, tma_load
 from . import stores
 
-# So many rows of tiles go through the columns together. The tiles that run at once then cover a square.
+# About so many rows of tiles go through the columns together. The tiles that run at once then cover a square.
 GROUP = gl.constexpr(16)
 
 

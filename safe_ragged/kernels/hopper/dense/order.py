@@ -1,0 +1,58 @@
+"""Where a tile of the ragged matmul lies, and when its program starts on it. Both decide what is still in L2."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...gemm.operands import locate
+from ...rows import slice_span
+from .ring import GROUP
+
+
+@gluon.jit
+def _add(a, b):
+    return a + b
+
+
+@gluon.jit
+def find_expert(slices, tile, expert, before, tiles_n):
+    """Move on from `expert`, which has `before` tiles before it, to the one that has `tile`, or past the last."""
+    Sizes, Offs, _, n_experts, n_rows = slices
+    passed = 32
+    while (passed == 32) & (expert < n_experts):
+        ids = expert + gl.arange(0, 32, gl.BlockedLayout([1], [32], [4], [0]))
+        offs, sizes = gl.load(Offs + ids, ids < n_experts, other=0), gl.load(Sizes + ids, ids < n_experts, other=0)
+        counts = gl.cdiv(slice_span(offs, sizes, n_rows)[1], 128) * tiles_n
+        is_passed = before + gl.associative_scan(counts, 0, _add) <= tile
+        passed = gl.sum(is_passed.to(gl.int32), 0)
+        expert += passed
+        before += gl.sum(gl.where(is_passed, counts, 0), 0)
+    return expert, before
+
+
+@gluon.jit
+def locate_in_slice(tile, size, tiles_n):
+    """In groups of about equal height, because a short last one would read the whole matrix again for few rows."""
+    blocks = gl.cdiv(size, 128)
+    return locate(tile, blocks, tiles_n, gl.cdiv(blocks, gl.maximum((blocks + GROUP // 2) // GROUP, 1)))
+
+
+@gluon.jit
+def first_patience(steps):
+    """Enough polls to outlast a tile. Over a short sum programs cannot drift far, and waiting would only cost time."""
+    return gl.where(steps >= 40, 4 * steps, 0)
+
+
+@gluon.jit
+def await_wave(Counter, tile, size, patience):
+    """In a long slice, wait until the waves before this tile's are loaded. A wave is one tile for each program.
+
+    Programs share operands through L2 only while they are at about the same step, and left alone they drift apart.
+    No result depends on the wait. It cannot end while a program has no SM, as beside a collective. So after `patience`
+    polls this one goes on, and the patience that it returns for its next tiles is 0.
+    """
+    if (patience > 0) & (size >= 1536):
+        wave, polls = tile - tile % gl.num_programs(0), 0
+        while (polls < patience) & (gl.atomic_add(Counter, 0, sem="relaxed") < wave):
+            polls += 1
+        patience = gl.where(polls < patience, patience, 0)
+    return patience
