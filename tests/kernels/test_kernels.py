@@ -76,14 +76,17 @@ def test_every_kernel_compiles_ahead_of_time(gpu, portable):
 
 
 def test_kernels_whose_layouts_are_fragile_do_not_spill(portable):
-    """Remap of many slices, and the flattened loop that loads untransposed matrices without TMA."""
+    """Remap of many slices, the flattened loop over untransposed matrices without TMA, and one token's way down."""
     x, ids = torch.zeros(80, 2048, dtype=torch.bfloat16), torch.zeros(80, 1, dtype=torch.int32)
     with compile_only("sm_90") as compiled:
         metadata = safe_ragged.make_ragged_tensor_metadata(torch.zeros(1024, dtype=torch.int32), 4096)
         safe_ragged.remap_ragged_tensor_metadata(metadata, torch.arange(1024))
         w_up, w_down = x.new_zeros(1, 2048, 1536), x.new_zeros(1, 768, 2048)
         safe_ragged.moe_experts(x, ids, x.new_zeros(80, 1), w_up, w_down)
-    assert {"remap_kernel", "matmul_kernel"} <= {kernel.name for kernel in compiled}
+        for hidden in (1024, 2048):
+            w_up, w_down = x.new_zeros(8, 1024, hidden).mT, x.new_zeros(8, hidden, 512).mT
+            safe_ragged.moe_experts(x.new_zeros(1, hidden), torch.arange(8)[None], x.new_zeros(1, 8), w_up, w_down)
+    assert {"remap_kernel", "matmul_kernel", "token_matmul_kernel"} <= {kernel.name for kernel in compiled}
     assert [kernel.name for kernel in compiled if registers_and_stack(kernel)[1]] == []
 
 

@@ -143,7 +143,7 @@ def token_matmul(
     k, (_, n_in, n_out) = expert_ids.shape[1], down.shape
     tiles = choose_tiles("summed_decode", down, 1)
     out = empty(hidden, (1, n_out))
-    # All programs must fit beside the projection up. With a few more registers, an SM would hold half as many.
+    # With more registers a program would take over half an SM, and would not fit beside another or the projection up.
     limit: dict[str, Any] = {"maxnreg": 128} if hardware(hidden).overlap else {}
     launch(
         token_matmul_kernel, (cdiv(n_out, tiles.n), 1), out, hidden, kernel_weights(down), weights,

@@ -69,7 +69,8 @@ def _portable(problem: Problem) -> Tiles:
     """Tiles that fit the 64 KiB of shared memory of the smallest GPU."""
     # It overlaps the kernel before, so the tuner cannot time it alone.
     if problem.kernel == "summed_decode":
-        return Tiles(1, 4, 512, 4, 1) if problem.n_in <= 512 else Tiles(1, 8, 256, 8, 1)
+        # One narrow step is fastest while all programs run at once, two on each SM of an H100. A larger tile spills.
+        return Tiles(1, 4, 512, 8, 1) if problem.n_in <= 512 and problem.n_out <= 1024 else Tiles(1, 8, 256, 8, 1)
     if problem.kernel.endswith("decode"):
         return Tiles(1, 16, 256, 4, 1) if problem.k_major else Tiles(1, 64, 64, 4, 1)
     if not problem.format.startswith("dense"):
