@@ -114,11 +114,14 @@ def test_products_of_integers_are_exact(few_programs, n_in, n_out, transposed, g
 
 
 @on_hopper
+@pytest.mark.sanitize
 @pytest.mark.parametrize("gathers", [False, True])
 def test_long_slices_and_sums_are_exact(any_programs, gathers):
     """They have several groups of tiles, and programs wait for each other between waves."""
-    sizes = [2250, 70, 4200, 0, 3100]
-    x, w = (torch.randint(-1, 2, shape, device="cuda").bfloat16() for shape in ((sum(sizes), 2560), (5, 2560, 2368)))
+    from safe_ragged.kernels.hopper.dense.order import LONG_SLICE, LONG_SUM
+
+    sizes, n_in = [2250, 70, LONG_SLICE.value + 2700, 0, 3100], 64 * LONG_SUM.value
+    x, w = (torch.randint(-1, 2, shape, device="cuda").bfloat16() for shape in ((sum(sizes), n_in), (5, n_in, 2368)))
     metadata = safe_ragged.make_ragged_tensor_metadata(torch.tensor(sizes, device="cuda"), len(x))
     gather = torch.randperm(len(x), device="cuda").int() if gathers else None
     slices = (x[gather] if gathers else x).float().split(sizes)

@@ -60,7 +60,7 @@ def _produce(arguments, tiles_n, ring, P: gl.constexpr):
             sources: gl.constexpr = None
         else:
             sources = [loop.load_sources(gather, start, height, row) for row in (0, 64)]
-        if not P.backward:  # in step, all its epilogues would want the memory at once
+        if not P.backward:  # that epilogue is bound by memory, so programs had better reach it at different times
             patience = await_wave(Counter, tile, size, patience)
         for step in range(steps):
             stage, phase = _load_step(

@@ -7,6 +7,9 @@ from ...gemm.operands import locate
 from ...rows import slice_span
 from .ring import GROUP
 
+# Programs keep in step from so many steps in a sum, and rows in a slice. With fewer, waiting saves nothing.
+LONG_SUM, LONG_SLICE = gl.constexpr(40), gl.constexpr(1536)
+
 
 @gluon.jit
 def _add(a, b):
@@ -38,8 +41,8 @@ def locate_in_slice(tile, size, tiles_n):
 
 @gluon.jit
 def first_patience(steps):
-    """Enough polls to outlast a tile. Over a short sum programs cannot drift far, and waiting would only cost time."""
-    return gl.where(steps >= 40, 4 * steps, 0)
+    """Enough polls to outlast a tile: a poll is a load from L2, which takes over a quarter of a step."""
+    return gl.where(steps >= LONG_SUM, 4 * steps, 0)
 
 
 @gluon.jit
@@ -47,10 +50,10 @@ def await_wave(Counter, tile, size, patience):
     """In a long slice, wait until the waves before this tile's are loaded. A wave is one tile for each program.
 
     Programs share operands through L2 only while they are at about the same step, and left alone they drift apart.
-    No result depends on the wait. It cannot end while a program has no SM, as beside a collective. So after `patience`
-    polls this one goes on, and the patience that it returns for its next tiles is 0.
+    No result depends on the wait. A wave never completes while some program has no SM, as beside a collective. So after
+    `patience` polls this one goes on, and the patience that it returns for its next tiles is 0.
     """
-    if (patience > 0) & (size >= 1536):
+    if (patience > 0) & (size >= LONG_SLICE):
         wave, polls = tile - tile % gl.num_programs(0), 0
         while (polls < patience) & (gl.atomic_add(Counter, 0, sem="relaxed") < wave):
             polls += 1
