@@ -6,19 +6,18 @@ import re
 import runpy
 
 import pytest
-import torch
 
 from tests.support.manual import PAGES, ROOT, blocks, run_examples
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "" in dict(blocks(page))])
 def test_examples_run(page, tmp_path):
-    """They hold their own assertions."""
+    """An example fails by raising: most hold assertions of their own."""
     if "transformers" in page:
         pytest.importorskip("transformers")
     if "lora" in page:
         pytest.importorskip("peft")
-    assert run_examples(page, tmp_path, "").torch is torch
+    run_examples(page, tmp_path, "")
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)

@@ -1,9 +1,12 @@
-"""The interfaces that old programs rely on. Entries of data/released.json are added, and never changed."""
+"""The interfaces that old programs rely on. Each release has a file of them, which never changes."""
 
 import importlib
 import inspect
+import io
 import json
+import pkgutil
 import re
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -15,7 +18,11 @@ import safe_ragged
 import safe_ragged.compat
 from safe_ragged.formats import layout_for_rows
 
-RELEASED = json.loads((Path(__file__).parents[1] / "data" / "released.json").read_text())
+DATA = Path(__file__).parents[1] / "data"
+RELEASES = {
+    "42bccb0": json.loads((DATA / "released.json").read_text()),
+    "9d6fde9": json.loads((DATA / "release_9d6fde9" / "interfaces.json").read_text()),
+}
 
 
 def broken_calls(released, function):
@@ -70,32 +77,59 @@ def test_the_check_of_schemas_tells_growth_from_change(schema, allowed):
     assert extends(parse_schema(f"f{schema}"), parse_schema("f(Tensor x, int k) -> Tensor")) == allowed
 
 
-@pytest.mark.parametrize("module_name", RELEASED["names"])
-def test_old_calls_bind_as_before(module_name):
-    if module_name == "safe_ragged.transformers":
-        pytest.importorskip("transformers")
+@pytest.mark.parametrize(
+    ("release", "module_name"), [(release, name) for release in RELEASES for name in RELEASES[release]["names"]]
+)
+def test_old_calls_bind_as_before(release, module_name):
+    if module_name.endswith((".transformers", ".peft")):
+        pytest.importorskip(module_name.removeprefix("safe_ragged."))
     module = importlib.import_module(module_name)
-    for name, released in RELEASED["names"][module_name].items():
+    for name, released in RELEASES[release]["names"][module_name].items():
         assert name in module.__all__
         assert broken_calls(released, getattr(module, name)) == [], name
 
 
-@pytest.mark.parametrize("old", list(map(parse_schema, RELEASED["schemas"])), ids=lambda schema: schema.name)
-def test_operators_gain_only_trailing_arguments_with_defaults(old):
-    new = getattr(torch.ops.safe_ragged, old.name.removeprefix("safe_ragged::")).default._schema
-    assert extends(new, old), f"{new} was {old}"
+def test_old_calls_of_methods_bind_as_before():
+    for name, released in RELEASES["9d6fde9"]["methods"].items():
+        assert broken_calls(released, pkgutil.resolve_name(name)) == [], name
 
 
-def test_exported_programs_keep_their_types():
-    assert set(RELEASED["types"]) <= set(SERIALIZED_TYPE_TO_PYTHON_TYPE)
+@pytest.mark.parametrize("release", RELEASES)
+def test_forward_operators_gain_only_trailing_arguments_with_defaults(release):
+    """Exported programs name these, and no backward operator."""
+    importlib.import_module("safe_ragged.distributed")
+    for old in map(parse_schema, RELEASES[release]["schemas"]):
+        new = getattr(torch.ops.safe_ragged, old.name.removeprefix("safe_ragged::")).default._schema
+        assert extends(new, old), f"{new} was {old}"
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_exported_programs_keep_their_types(release):
+    assert set(RELEASES[release]["types"]) <= set(SERIALIZED_TYPE_TO_PYTHON_TYPE)
 
 
 @pytest.mark.skipif(torch.version.hip is not None, reason="ROCm has one more block size")
 def test_exported_programs_keep_their_views_of_the_metadata():
-    for n_slices, n_rows, regions in RELEASED["layouts"]:
+    for n_slices, n_rows, regions in RELEASES["42bccb0"]["layouts"]:
         assert [[r.offset, r.row_stride] for r in layout_for_rows(n_slices, n_rows).regions] == regions
 
 
 def test_checkpoints_keep_their_keys_and_shapes():
-    for options, shapes in RELEASED["state_dicts"]:
+    for options, shapes in RELEASES["42bccb0"]["state_dicts"]:
         assert {key: list(value.shape) for key, value in safe_ragged.MoE(**options).state_dict().items()} == shapes
+
+
+def contents(data):
+    """The bytes of a file, or of each file in it if it is an archive."""
+    if not data.startswith(b"PK\3\4"):
+        return [data]
+    archive = zipfile.ZipFile(io.BytesIO(data))
+    return [part for name in archive.namelist() for part in (name.encode(), *contents(archive.read(name)))]
+
+
+def test_no_stored_file_holds_a_path():
+    """Exported programs and adapters record where they were made."""
+    for path in DATA.glob("release*/**/*.*"):
+        if path.suffix not in (".py", ".pyc"):
+            for part in contents(path.read_bytes()):
+                assert not re.search(rb"\w\.py\b|site-packages|/(home|opt|root|tmp|usr|work)/", part), path
