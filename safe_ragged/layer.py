@@ -26,15 +26,6 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-@torch.compiler.assume_constant_result  # so that it warns while Dynamo traces, and breaks no graph
-def _warn_of_rounded_bias(dtype: torch.dtype) -> None:
-    warnings.warn(
-        f"choice_bias: expected torch.float32, got {dtype}. A loader has rounded it, which changes the choice of "
-        "experts: load the layer in float32 and then call .to(dtype), which leaves choice_bias alone",
-        stacklevel=2,
-    )
-
-
 def _is_float32(router: nn.Module) -> bool:
     """Another library may have put any module there."""
     return getattr(getattr(router, "weight", None), "dtype", None) == torch.float32
@@ -155,15 +146,22 @@ class MoE(QuantizableExperts):
                 if isinstance(parameter, Tensor):
                     nn.init.uniform_(parameter, -(fan_in**-0.5), fan_in**-0.5)
         if self.choice_bias is not None:
-            self.choice_bias.zero_()
+            nn.init.zeros_(self.choice_bias)  # transformers makes `nn.init` spare what it has loaded
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MoE:
         """Keep `choice_bias` in float32 through `.to(dtype)`: its small updates would be lost in 16 bits."""
         before = self.choice_bias
         super()._apply(fn, recurse)
-        if before is not None and self.choice_bias is not None and self.choice_bias.dtype != before.dtype:
-            self.choice_bias = before.to(self.choice_bias.device)
+        after = self.choice_bias
+        if before is not None and after is not None and after.dtype not in (before.dtype, torch.float32):
+            self.choice_bias = before.to(after.device)
         return self
+
+    def _before_load(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Load `choice_bias` in float32: `assign=True` would keep the file's dtype, and a copy a loader's."""
+        key = f"{prefix}choice_bias"
+        if self.choice_bias is not None and isinstance(state_dict.get(key), Tensor):
+            self.choice_bias, state_dict[key] = self.choice_bias.float(), state_dict[key].float()
 
     def forward(
         self, x: Tensor, *, mask: Tensor | None = None, return_router_logits: bool = False, return_routed: bool = False
@@ -231,8 +229,11 @@ class MoE(QuantizableExperts):
         check_devices("the layer", w_up, x=x)
         if x.dtype != dtype and not is_autocast(x):
             raise TypeError(f"x: expected {dtype}, the layer's dtype, got {x.dtype}")
-        if choice_bias is not None and choice_bias.dtype in (torch.bfloat16, torch.float16):
-            _warn_of_rounded_bias(choice_bias.dtype)
+        if choice_bias is not None and choice_bias.dtype.itemsize < 4:
+            raise TypeError(
+                f"choice_bias: expected torch.float32, got {choice_bias.dtype}. A loader has rounded it, which changes "
+                "the choice of experts: load the layer without a dtype and then call .to(dtype), which leaves it alone"
+            )
         if self.batch_invariant:
             for name in ("router", "shared_up", "shared_down") if self.shared_inner else ("router",):
                 if type(getattr(self, name)) not in (nn.Linear, WideLinear):

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from ..checks import FLOATS
 from .formats import format_for
+from .label import PARTS, Label, check_same_format, tensors_of
 from .quantized import FormatName, QuantizedWeights, quantize
 
 _Layer = TypeVar("_Layer", bound="QuantizableExperts")
 
 _MATRICES = ("w_up", "w_down")
-_PARTS = ("values", "scales", "zero_points")
 
 
 def without_cast(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
@@ -24,14 +26,14 @@ def without_cast(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
 
 
 class StoredWeights(nn.Module, QuantizedWeights):
-    """`QuantizedWeights` whose tensors are buffers. The `state_dict` has the scheme too, as bytes."""
+    """`QuantizedWeights` whose tensors are buffers. The `state_dict` has their `Label` too."""
 
     __repr__ = QuantizedWeights.__repr__
 
     def __init__(self, w: QuantizedWeights) -> None:
         super().__init__()
         self.__dict__["scheme"] = w.scheme
-        for part in _PARTS:
+        for part in PARTS:
             tensor = getattr(w, part)
             self.register_buffer(part, None if tensor is None else tensor.detach())
 
@@ -39,16 +41,33 @@ class StoredWeights(nn.Module, QuantizedWeights):
         return super()._apply(lambda tensor: without_cast(fn, tensor), recurse)
 
     def get_extra_state(self) -> Tensor:
-        return torch.tensor(list(self.scheme.encode()), dtype=torch.uint8, device="cpu")
+        return Label.of(self).write()
 
     def set_extra_state(self, state: Tensor) -> None:
-        """The layer has read it already."""
+        check_same_format(Label.read("_extra_state", state), Label.of(self))
 
 
-def _layout(w: Tensor | QuantizedWeights) -> list[Any] | None:
-    if isinstance(w, Tensor):
+def _layout(w: Tensor | QuantizedWeights) -> tuple[Label, list[torch.Size]] | None:
+    return None if isinstance(w, Tensor) else (Label.of(w), [tensor.shape for tensor in tensors_of(w).values()])
+
+
+def _read_packed(state_dict: Mapping[str, Any], key: str) -> QuantizedWeights | None:
+    """The whole and sound quantised matrices that `state_dict` has under `key`, or None if it has no part of any."""
+    tensors: dict[str, Any] = {part: state_dict.get(f"{key}.{part}") for part in PARTS}
+    stored = state_dict.get(f"{key}._extra_state")
+    if stored is None and all(tensor is None for tensor in tensors.values()):
         return None
-    return [w.scheme, *[(t.shape, t.dtype) for t in (w.values, w.scales, w.zero_points) if t is not None]]
+    if stored is None or tensors["values"] is None or tensors["scales"] is None:
+        raise ValueError(f"state_dict: expected values, scales and _extra_state under {key}, got some")
+    label = Label.read(f"{key}._extra_state", stored)
+    saved = QuantizedWeights(**tensors, scheme=label.scheme)
+    try:
+        format_for(label.scheme).check("values", *tensors.values())
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{key}.{error}") from None
+    if not label.describes(Label.of(saved)):
+        raise ValueError(f"state_dict: expected what was saved under {key}, {label}, got {Label.of(saved)}")
+    return saved
 
 
 class QuantizableExperts(nn.Module):
@@ -64,30 +83,87 @@ class QuantizableExperts(nn.Module):
             setattr(self, name, w)
         return self
 
+    def _check_fits(self, name: str, w: QuantizedWeights, prefix: str = "") -> None:
+        present = getattr(self, name)
+        if hasattr(present, "placements"):
+            raise TypeError(f"{prefix}{name}: expected dense matrices for a sharded parameter, got {w}")
+        if w.shape != present.shape:
+            raise ValueError(f"{prefix}{name}: expected shape {list(present.shape)}, got {list(w.shape)}")
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _MATRICES and isinstance(value, QuantizedWeights):
-            expected = list(getattr(self, name).shape)
-            if list(value.shape) != expected:
-                raise ValueError(f"{name}: expected shape {expected}, got {list(value.shape)}")
+            self._check_fits(name, value)
             value = value if isinstance(value, StoredWeights) else StoredWeights(value)
             delattr(self, name)
+        elif name == "_is_hf_initialized" and value:
+            self._check_filled_by_transformers()
         super().__setattr__(name, value)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
-        """Take on the format of the checkpoint first: a plain copy would cast its scales, or misread its blocks."""
-        for name in _MATRICES:
-            values, scales, zero_points, text = (
-                state_dict.get(f"{prefix}{name}.{k}") for k in (*_PARTS, "_extra_state")
+    def _check_filled_by_transformers(self) -> None:
+        """`from_pretrained` marks each tensor that it read, leaves the others empty, and at last marks the module."""
+        tensors = dict([*self.named_parameters(), *self.named_buffers()])
+        read = {key for key, tensor in tensors.items() if getattr(tensor, "_is_hf_initialized", False)}
+        # transformers initialises the linear maps, and what it has offloaded stays on the meta device.
+        own = [key for key in tensors if "." not in key or key.partition(".")[0] in _MATRICES]
+        missing = [key for key in own if key not in read and not tensors[key].is_meta]
+        if missing and read & {*own, "router.weight"}:
+            raise ValueError(
+                f"checkpoint: expected all of a {type(self).__name__}'s tensors or none, got one without "
+                f"{', '.join(missing)}. If it was saved quantised, quantise it in the same way in the model's __init__"
             )
-            if values is None and scales is None:
+
+    def _rewrites_keys(self) -> bool:
+        """Whether someone's hook or override may yet make a `state_dict` fit."""
+        ours = (nn.Module._load_from_state_dict, QuantizableExperts._load_from_state_dict)
+        return any(m._load_state_dict_pre_hooks or type(m)._load_from_state_dict not in ours for m in self.modules())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """As `nn.Module.load_state_dict`, but it takes on the checkpoint's format, and a refusal changes nothing."""
+        if strict and isinstance(state_dict, Mapping) and not self._rewrites_keys():
+            expected = set(self.state_dict())
+            for name in _MATRICES:
+                if (saved := _read_packed(state_dict, name)) is not None:
+                    expected = {key for key in expected if key.partition(".")[0] != name}
+                    expected |= {f"{name}.{part}" for part in (*tensors_of(saved), "_extra_state")}
+            faults = {"Missing": expected - {*state_dict}, "Unexpected": {*state_dict} - expected}
+            if lines := [f"{kind} key(s) in state_dict: {sorted(keys)}" for kind, keys in faults.items() if keys]:
+                raise RuntimeError(". ".join(lines))
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def _check_dense(self, state_dict: Mapping[str, Any], prefix: str) -> None:
+        """PyTorch reports a wrong shape only after it has loaded all else, and takes packed codes for numbers."""
+        for name, present in (*self.named_parameters(), *self.named_buffers(recurse=False)):
+            key = prefix + name
+            if key not in state_dict or nn.parameter.is_lazy(present) or not present.numel():  # ZeRO empties them
                 continue
-            if values is None or scales is None or text is None:
-                raise ValueError(f"state_dict: expected values, scales and _extra_state under {prefix}{name}, got some")
-            saved, present = (
-                QuantizedWeights(values, scales, zero_points, bytes(text.tolist()).decode()),
-                getattr(self, name),
-            )
-            format_for(saved.scheme).check(f"{prefix}{name}.values", values, scales, zero_points)
+            saved = state_dict[key]
+            if (shape := getattr(saved, "shape", type(saved).__name__)) != present.shape:
+                raise RuntimeError(f"size mismatch for {key}: expected {present.shape}, got {shape}")
+            if present.dtype in FLOATS and saved.dtype not in (*FLOATS, torch.float64):
+                raise TypeError(f"{key}: expected a floating-point dtype of at least 16 bits, got {saved.dtype}")
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *others: Any
+    ) -> None:
+        """Check everything, then take on the checkpoint's format: a plain copy would cast scales, or misread blocks."""
+        if not self._rewrites_keys():
+            self._check_dense(state_dict, prefix)
+        assigns, replacements = local_metadata.get("assign_to_params_buffers"), {}
+        for name in _MATRICES:
+            if (saved := _read_packed(state_dict, prefix + name)) is None:
+                continue
+            self._check_fits(name, saved, prefix)
+            present = getattr(self, name)
             if _layout(saved) != _layout(present):
-                setattr(self, name, StoredWeights(saved).to_empty(device=present.device))
-        super()._load_from_state_dict(state_dict, prefix, *others)
+                copies: dict[str, Any] = {
+                    part: tensor.to(tensor.device if assigns else present.device, copy=not assigns)
+                    for part, tensor in tensors_of(saved).items()
+                }
+                replacements[name] = dataclasses.replace(saved, **copies)
+        for name, w in replacements.items():
+            setattr(self, name, w)
+        self._before_load(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *others)
+
+    def _before_load(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """A subclass's last word, once `state_dict` has passed the checks. It may change `state_dict`."""

@@ -139,17 +139,6 @@ def test_a_router_that_cannot_learn_is_warned_of():
         MoE(8, 4, 4, 1, normalize=False), MoE(8, 4, 1, 1), MoE(8, 4, 4, 2)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_choice_bias_that_a_loader_rounded_is_warned_of(tmp_path, compiled):
-    accelerate = pytest.importorskip("accelerate")
-    layer = MoE(8, 4, 2, 2, choice_bias=True)
-    layer.choice_bias += torch.tensor([7, 7.01])
-    torch.save(layer.state_dict(), tmp_path / "layer.bin")
-    accelerate.load_checkpoint_in_model(layer, str(tmp_path / "layer.bin"), {"": "cpu"}, dtype=torch.bfloat16)
-    with pytest.warns(UserWarning, match="choice_bias: expected torch.float32, got torch.bfloat16"):
-        torch.compile(layer, fullgraph=True, backend="eager", disable=not compiled)(torch.ones(3, 8).bfloat16())
-
-
 @pytest.mark.parametrize("options", [{}, {"score": "sigmoid", "choice_bias": True}, {"normalize": False}])
 def test_the_module_in_float64_passes_gradcheck(options):
     layer = MoE(4, 3, 4, 2, **options).double()
