@@ -129,7 +129,7 @@ def fused_experts(
     is_direct = False
     packing: tuple[Any, ...] = ()
     if up.scales is not None or down.scales is not None or batch_invariant:
-        is_direct = can_skip_operator(*tensors, up.scales, up.zero_points, down.scales, down.zero_points)
+        is_direct = can_skip_operator(*tensors, up.scales, up.extra, down.scales, down.extra)
         packing = *flatten_packing(up), *flatten_packing(down), batch_invariant
     elif can_skip_operator(*tensors):
         return backend_for(x).experts(x, expert_ids, weights, up, down, expert_map, gate, False, False)[0]

@@ -79,8 +79,8 @@ def check_experts(
 def _with_lora(name: str, lora: Any, w_name: str, projection: Projection, x: Tensor) -> Projection:
     if lora is None:
         return projection
-    values, bias, format, scales, zero_points, _ = projection
-    return Projection(values, bias, format, scales, zero_points, check_lora(name, lora, w_name, projection.shape, x))
+    values, bias, format, scales, extra, _ = projection
+    return Projection(values, bias, format, scales, extra, check_lora(name, lora, w_name, projection.shape, x))
 
 
 def _ups_with_lora(lora_up: Any, ups: tuple[Projection, ...], x: Tensor) -> tuple[Projection, ...]:

@@ -12,12 +12,12 @@ from ..formats import Slices
 from ..weights import LowRank, Projection
 from .gemm.operands import precision
 from .gemm.product import Update
-from .gemm.stacks import Stack, load_stack
 from .gemm.tiles import Tiles
 from .gemm.weight_grad import empty_like, launch_weight_grad
 from .products import matmul
 from .runtime import cdiv, empty, launch, power_of_two, strides
 from .runtime.dependent import await_inputs
+from .stacks import Stack, load_stack
 
 
 @triton.jit

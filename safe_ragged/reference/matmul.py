@@ -30,8 +30,8 @@ def _matrix(projection: Projection, expert: int, dtype: torch.dtype) -> Tensor:
     """`[in, out]`: one expert's matrix, which is unpacked for each use."""
     if projection.scales is None:
         return projection.values[expert]
-    zero_points = None if projection.zero_points is None else projection.zero_points[expert]
-    return projection.format.unpack(projection.values[expert], projection.scales[expert], zero_points).to(dtype).T
+    extra = None if projection.extra is None else projection.extra[expert]
+    return projection.format.unpack(projection.values[expert], projection.scales[expert], extra).to(dtype).T
 
 
 def product(rows: Tensor, projection: Projection, spans: Spans, out: Tensor | None = None) -> Tensor:

@@ -23,8 +23,8 @@ class Projection(NamedTuple):
     format: Format = DENSE
     scales: Tensor | None = None
     """`[experts, blocks of out, blocks of in]`, for every format but the dense one."""
-    zero_points: Tensor | None = None
-    """`[experts, ceil(out / 8), groups]`."""
+    extra: Tensor | None = None
+    """The third tensor, which `format.extra` names."""
     low_rank: LowRank | None = None
     """Only the fused layer takes it."""
 
@@ -32,6 +32,10 @@ class Projection(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         """`(experts, in, out)`."""
         return self.values.shape if self.scales is None else self.format.shape(self.values)
+
+    @property
+    def zero_points(self) -> Tensor | None:
+        return self.extra if self.format.extra == "zero_points" else None
 
 
 def _frozen(tensor: Tensor) -> Tensor:
@@ -43,7 +47,8 @@ def check_projection(
 ) -> Projection:
     """Require matrices, `[slices, in, out]`, and their bias, with the device of `x` and, unless packed, its dtype."""
     if isinstance(w, QuantizedWeights):
-        projection = Projection(_frozen(w.values), bias, format_for(w.scheme), _frozen(w.scales), w.zero_points)
+        extra = None if w.extra is None else _frozen(w.extra)
+        projection = Projection(_frozen(w.values), bias, format_for(w.scheme), _frozen(w.scales), extra)
     else:
         check_tensor(w_name, w, ("slices", "in", "out"), (x.dtype,))
         projection = Projection(w, bias, DENSE)  # Dynamo in PyTorch 2.11 cannot fill in that default
@@ -57,8 +62,11 @@ def check_projection(
 
 
 def flatten_packing(projection: Projection) -> tuple[Tensor | None, Tensor | None, str]:
-    """What an operator takes after its other arguments, if any of its projections is packed."""
-    return projection.scales, projection.zero_points, projection.format.scheme
+    """What an operator takes after its other arguments, if any of its projections is packed.
+
+    The second slot holds any format's third tensor. Schemas call it `zero_points`, a name that exported programs store.
+    """
+    return projection.scales, projection.extra, projection.format.scheme
 
 
 _checked_layouts: set[tuple[Any, ...]] = set()
@@ -72,7 +80,7 @@ def rebuild(
     values: Tensor,
     bias: Tensor | None,
     scales: Tensor | None = None,
-    zero_points: Tensor | None = None,
+    extra: Tensor | None = None,
     scheme: str = "dense",
 ) -> Projection:
     """The projection in an operator's arguments. Its tensors may have been swapped since their constructor saw them."""
@@ -80,8 +88,8 @@ def rebuild(
         return Projection(values, bias)
     format: Any = format_for(scheme)
     if type(values) not in PLAIN_TYPES:  # fake tensors may have symbolic sizes, which no set can hold
-        format.check("values", values, scales, zero_points)
-    elif (layout := (format, _layout(values), _layout(scales), _layout(zero_points))) not in _checked_layouts:
-        format.check("values", values, scales, zero_points)
+        format.check("values", values, scales, extra)
+    elif (layout := (format, _layout(values), _layout(scales), _layout(extra))) not in _checked_layouts:
+        format.check("values", values, scales, extra)
         _checked_layouts.add(layout)
-    return Projection(values, bias, format, scales, zero_points)
+    return Projection(values, bias, format, scales, extra)

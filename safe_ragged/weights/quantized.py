@@ -17,8 +17,6 @@ from .formats import FORMATS, format_for, write_scheme
 FormatName = Literal["mxfp4", "fp8", "int4"]
 InputRounding = bool | Literal["e8m0"]
 
-_MXFP4_INPUT_BLOCK = 128
-
 
 def _size(name: str, value: Any) -> int:
     """A size that a scheme spells out, and so a constant of the graph."""
@@ -31,17 +29,29 @@ def _scheme(name: str, block: Any, quantize_input: InputRounding) -> str:
     if not isinstance(quantize_input, bool) and quantize_input != "e8m0":
         raise ValueError(f"quantize_input: expected False, True or 'e8m0', got {quantize_input!r}")
     block = _size("block[0]", block[0]), _size("block[1]", block[1])
-    input_block = _MXFP4_INPUT_BLOCK if name == "mxfp4" else block[1]
-    return write_scheme(name, block, input_block if quantize_input else 0, quantize_input == "e8m0")
+    input_block = FORMATS[name].input_block_for(block) if quantize_input else 0
+    return write_scheme(name, block, input_block, quantize_input == "e8m0")
+
+
+def _grouped_scheme(name: str, values_name: str, values: Tensor, scales: Tensor, quantize_input: InputRounding) -> str:
+    """For a format whose scales, `[experts, out, groups]`, tell the size of its groups."""
+    kind = FORMATS[name]
+    check_tensor(values_name, values, ("experts", "out", "packed in"), (kind.value_dtype,))
+    check_tensor("scales", scales, ("experts", "out", "groups"), kind.scale_dtypes)
+    n_in, n_groups = values.shape[2] * kind.per_value, scales.shape[2]
+    if n_groups == 0 or n_in == 0 or values.shape[2] % n_groups != 0:
+        whole = f" of a multiple of {kind.per_value}" if kind.per_value > 1 else ""
+        raise ValueError(f"scales: expected equal groups{whole} of the {n_in} inputs, got {n_groups}")
+    return _scheme(name, (1, n_in // n_groups), quantize_input)
 
 
 def _as_bytes(tensor: Tensor, *dtypes: torch.dtype) -> Tensor:
     return tensor.view(torch.uint8) if isinstance(tensor, Tensor) and tensor.dtype in dtypes else tensor
 
 
-def _checked(name: str, values: Tensor, scales: Tensor, zero_points: Tensor | None, scheme: str) -> QuantizedWeights:
-    format_for(scheme).check(name, values, scales, zero_points)
-    return QuantizedWeights(values, scales, zero_points, scheme)
+def _checked(name: str, values: Tensor, scales: Tensor, extra: Tensor | None, scheme: str) -> QuantizedWeights:
+    format_for(scheme).check(name, values, scales, extra)
+    return _unflatten([values, scales, extra], scheme)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,18 +114,17 @@ class QuantizedWeights:
             scales: `[experts, out, groups]`, for equal groups of a multiple of 8 inputs.
             zero_points: int32 `[experts, ceil(out / 8), groups]`, packed in the same way along the outputs.
         """
-        check_tensor("packed", packed, ("experts", "out", "in / 8"), (torch.int32,))
-        check_tensor("scales", scales, ("experts", "out", "groups"), FLOATS)
-        n_words, n_groups = packed.shape[2], scales.shape[2]
-        if n_groups == 0 or n_words == 0 or n_words % n_groups != 0:
-            message = f"scales: expected equal groups of a multiple of 8 of the {8 * n_words} inputs, got {n_groups}"
-            raise ValueError(message)
-        return _checked("packed", packed, scales, zero_points, _scheme("int4", (1, 8 * n_words // n_groups), False))
+        return _checked("packed", packed, scales, zero_points, _grouped_scheme("int4", "packed", packed, scales, False))
 
     @property
     def format(self) -> str:
-        """One of "mxfp4", "fp8" and "int4"."""
+        """Its name, as `quantize` takes it."""
         return format_for(self.scheme).name
+
+    @property
+    def extra(self) -> Tensor | None:
+        """The third tensor, whichever the format has."""
+        return self.zero_points
 
     @property
     def shape(self) -> torch.Size:
@@ -139,8 +148,8 @@ class QuantizedWeights:
         format, (n_experts, n_in, n_out) = format_for(self.scheme), self.shape
         matrices = self.values.new_empty((n_experts, n_out, n_in), dtype=dtype)
         for expert in range(n_experts):
-            zero_points = None if self.zero_points is None else self.zero_points[expert]
-            matrices[expert] = format.unpack(self.values[expert].detach(), self.scales[expert].detach(), zero_points)
+            extra = None if self.extra is None else self.extra[expert].detach()
+            matrices[expert] = format.unpack(self.values[expert].detach(), self.scales[expert].detach(), extra)
         return matrices.mT
 
     def __repr__(self) -> str:
@@ -195,25 +204,27 @@ def quantize(
     """
     check_tensor("w", w, ("experts", "in", "out"), (*FLOATS, torch.float64))
     if format not in FORMATS:
-        raise ValueError(f"format: expected 'mxfp4', 'fp8' or 'int4', got {format!r}")
-    for name, value, default, applies in (
-        ("block", block, None, format == "fp8"),
-        ("group_size", group_size, None, format == "int4"),
-        ("zero_points", zero_points, False, format == "int4"),
-        ("quantize_input", quantize_input, False, format != "int4"),
+        raise ValueError(f"format: expected one of {', '.join(map(repr, FORMATS))}, got {format!r}")
+    kind = FORMATS[format]
+    for name, value, default in (
+        ("block", block, None),
+        ("group_size", group_size, None),
+        ("zero_points", zero_points, False),
+        ("quantize_input", quantize_input, False),
     ):
-        if value is not default and not applies:
+        if value is not default and name not in kind.options:
             raise ValueError(f"{name}: expected {default} for {format!r}, got {value!r}")
-    group = 32 if group_size is None else _size("group_size", group_size)
-    if group % 8:
-        raise ValueError(f"group_size: expected a multiple of 8, got {group}")
     if w.numel() == 0:
         raise ValueError(f"w: expected at least one weight, got {list(w.shape)}")
-    if format != "fp8" and w.shape[1] % group:
-        raise ValueError(f"w: expected an input width that is a multiple of {group}, got {list(w.shape)}")
-    if block is None:
-        block = (128, 128) if format == "fp8" else (1, group)
+    if group_size is not None:
+        block = 1, _size("group_size", group_size)
+        if block[1] % kind.per_value:
+            raise ValueError(f"group_size: expected a multiple of {kind.per_value}, got {block[1]}")
+    elif block is None:
+        block = kind.default_block or (1, w.shape[1])
     scheme = _scheme(format, block, quantize_input)
+    if not kind.has_partial_blocks and w.shape[1] % block[1]:
+        raise ValueError(f"w: expected an input width that is a multiple of {block[1]}, got {list(w.shape)}")
 
     experts = [format_for(scheme).pack(matrix.T, zero_points) for matrix in w.detach()]
     parts = zip(*experts, strict=True)

@@ -119,7 +119,7 @@ def test_errors_name_the_argument():
         (lambda: int4(words, ones(2, 9, 2), zero_points=ones(2, 2, 2)), TypeError, "zero_points: expected torch.int32"),
         (lambda: quantize(w[0], "fp8"), ValueError, r"w: expected shape \[experts, in, out\]"),
         (lambda: quantize(w[:0], "fp8"), ValueError, "w: expected at least one weight"),
-        (lambda: quantize(w, "nf4"), ValueError, "format: expected 'mxfp4', 'fp8' or 'int4', got 'nf4'"),
+        (lambda: quantize(w, "nf4"), ValueError, "format: expected one of 'mxfp4', .*, got 'nf4'"),
         (lambda: quantize(w[:, :48], "mxfp4"), ValueError, "w: expected an input width that is a multiple of 32"),
         (lambda: quantize(w, "int4", group_size=4), ValueError, "group_size: expected a multiple of 8"),
         (lambda: quantize(w, "mxfp4", group_size=32), ValueError, "group_size: expected None for 'mxfp4'"),

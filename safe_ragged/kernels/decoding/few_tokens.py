@@ -13,12 +13,12 @@ from torch import Tensor
 from ...formats import Gate
 from ...weights import Projection
 from ..gemm.gates import gated, output_width, pairing_of
-from ..gemm.stacks import load_stack
 from ..gemm.tiles import Tiles, choose_tiles, is_k_major
 from ..gemm.weights import kernel_weights, load_bias, weight_columns
 from ..runtime import cdiv, empty, hardware, launch, power_of_two
 from ..runtime.dependent import await_inputs
 from ..slots import id_scalars, load_experts
+from ..stacks import load_stack
 
 
 @triton.jit(do_not_specialize=["map_length", "n_experts"])

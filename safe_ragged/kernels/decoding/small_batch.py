@@ -28,7 +28,7 @@ def batch_matmul_kernel(
     Ids, Map, token_stride, rank_stride, map_stride, map_length, n_experts, n_tokens,
     K: tl.constexpr, K_PADDED: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GATE: tl.constexpr,
     PAIRING: tl.constexpr, EVEN_K: tl.constexpr, PRECISION: tl.constexpr, K_MAJOR: tl.constexpr, PACKING: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    DECODE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """With a gate, `X` has a row for each token. Without, it has one for each slot, and `RowOf` is written."""
     if GATE is not None:
@@ -49,7 +49,7 @@ def batch_matmul_kernel(
         n = column * (BN if PAIRING == "none" else BN // 2)
         total = tile_product(
             X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, 0, 0, rows if GATE is None else tokens, is_row,
-            expert, n, BN, BK, PAIRING, EVEN_K, PRECISION, K_MAJOR, PACKING, False,
+            expert, n, BN, BK, PAIRING, EVEN_K, PRECISION, K_MAJOR, PACKING, DECODE, False,
         )  # fmt: skip
         total = add_bias(total, w, expert, n, n_out, PAIRING)
         if GATE is not None:

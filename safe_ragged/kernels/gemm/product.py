@@ -9,10 +9,10 @@ from triton.tools.ragged_tma import load_ragged
 
 from ...formats import Gate
 from ...weights import Projection
+from ..formats import decoder_constants
+from ..stacks import column_pointers
 from .gates import output_width, pairing_of
 from .operands import multiply, precision
-from .packed import packing_of
-from .stacks import column_pointers
 from .tiles import Tiles
 from .weights import copy_tile, kernel_weights, load_bias, load_tile, weight_columns, weight_descriptor
 
@@ -44,7 +44,7 @@ def product_arguments(
     constants = dict(
         BN=tiles.n, BK=tiles.k, GATE=gate.kind if gate else None, PAIRING=pairing,
         EVEN_K=n_in > 0 and n_in % tiles.k == 0, PRECISION=precision(x), K_MAJOR=projection.values.stride(2) != 1,
-        PACKING=packing_of(projection, tiles.n if transposed else tiles.k, transposed),
+        **decoder_constants(projection, tiles.n if transposed else tiles.k, transposed),
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return (*arguments, *(gate[1:] if gate else (0.0, 0.0))), constants
@@ -54,7 +54,7 @@ def product_arguments(
 def tile_product(
     X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, start, height, sources, is_row, expert, n,
     BN: tl.constexpr, BK: tl.constexpr, PAIRING: tl.constexpr, EVEN_K: tl.constexpr, PRECISION: tl.constexpr,
-    K_MAJOR: tl.constexpr, PACKING: tl.constexpr, X_TMA: tl.constexpr,
+    K_MAJOR: tl.constexpr, PACKING: tl.constexpr, DECODE: tl.constexpr, X_TMA: tl.constexpr,
 ):  # fmt: skip
     """`[rows, BN]` in float32, for the `weight_columns` of `n`.
 
@@ -84,7 +84,7 @@ def tile_product(
             x = tl.load(Rows + ks.to(tl.int64)[None, :] * x_k_stride, is_row[:, None] & is_k[None, :], other=0)
         if Matrices is None:
             tile = load_tile(
-                w, Columns, expert, k, ks, is_k, n, columns, is_column, n_in, n_out, x.dtype, EVEN_K, PACKING
+                w, Columns, expert, k, ks, is_k, n, columns, is_column, n_in, n_out, x.dtype, EVEN_K, PACKING, DECODE
             )
         else:
             tile = copy_tile(Matrices, expert, k, 2 * n if PAIRING == "interleaved" else n, K_MAJOR)

@@ -41,8 +41,8 @@ def matmul_kernel(
     Out, Pre, X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, alpha, limit,
     update, Gather, Sizes, Offs, Schedule, n_matrices, max_blocks, n_rows, n_sources,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GATE: tl.constexpr, PAIRING: tl.constexpr,
-    EVEN_K: tl.constexpr, PRECISION: tl.constexpr, K_MAJOR: tl.constexpr, PACKING: tl.constexpr, GROUP: tl.constexpr,
-    PERSISTENT: tl.constexpr, FLATTEN: tl.constexpr, X_TMA: tl.constexpr, OUT_TMA: tl.constexpr,
+    EVEN_K: tl.constexpr, PRECISION: tl.constexpr, K_MAJOR: tl.constexpr, PACKING: tl.constexpr, DECODE: tl.constexpr,
+    GROUP: tl.constexpr, PERSISTENT: tl.constexpr, FLATTEN: tl.constexpr, X_TMA: tl.constexpr, OUT_TMA: tl.constexpr,
     RANK: tl.constexpr, UPDATE_PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """`n_out` is the width of `Out`. With pairs, `w` and `Pre` have twice that, and a tile has `BN // 2` outputs."""
@@ -82,7 +82,7 @@ def matmul_kernel(
             is_row = (sources >= 0) & (sources < n_sources)
         total = tile_product(
             X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, start, height, sources, is_row, expert, n,
-            BN, BK, PAIRING, EVEN_K, PRECISION, K_MAJOR, PACKING, X_TMA,
+            BN, BK, PAIRING, EVEN_K, PRECISION, K_MAJOR, PACKING, DECODE, X_TMA,
         )  # fmt: skip
         if update is not None:
             total = add_update(total, update, start, height, expert, n, n_out, RANK, PAIRING, UPDATE_PRECISION)

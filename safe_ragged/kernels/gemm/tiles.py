@@ -42,7 +42,7 @@ class Problem(NamedTuple):
     Others: "[gated_]batch", "[gated_|summed_]decode".
     """
     format: str
-    """Either "dense16" or "dense32", by the bits of an element, or else the name of a packed format."""
+    """By the bits of a weight: "dense16", "dense32", "packed4" or "packed8"."""
     k_major: bool
     """Whether the weights are dense along the summed dimension, as in a transposed checkpoint."""
     rows: int
@@ -59,7 +59,7 @@ def _tables() -> dict[str, list[tuple[Problem, Tiles]]]:
 def _portable_packed(problem: Problem) -> Tiles:
     """A step reads at least one 32-byte sector of each stored row, and a tall tile shares the work of decoding."""
     if problem.rows <= 24:
-        return Tiles(16, 64, 64 if problem.format == "fp8" or problem.kernel == "transposed" else 128, 4, 3)
+        return Tiles(16, 64, 64 if problem.format == "packed8" or problem.kernel == "transposed" else 128, 4, 3)
     if problem.rows <= 96:
         return Tiles(16 if problem.kernel.endswith("batch") else 64, 64, 64, 4, 3)
     return Tiles(128, 128, 64, 8, 2)
@@ -105,7 +105,7 @@ def describe(kernel: str, projection: Projection, n_rows: int, dtype: torch.dtyp
     if projection.scales is None:
         return Problem(kernel, f"dense{8 * w.element_size()}", is_k_major(w), rows, n_in, n_out)
     # In float32 the product bounds a tile, and the format does not.
-    name = "dense32" if dtype == torch.float32 else projection.format.name
+    name = "dense32" if dtype == torch.float32 else f"packed{projection.format.bits}"
     return Problem(kernel, name, kernel != "transposed", rows, n_in, n_out)
 
 

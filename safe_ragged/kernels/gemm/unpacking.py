@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ...formats import BLOCK_SIZES, Slices, n_blocks
 from ...weights import Projection
+from ..formats import decoder_constants
 from ..runtime import cdiv, empty, launch
 from ..runtime.dependent import await_inputs
-from .packed import packing_of, unpack
 from .tiles import Tiles, choose_tiles
 from .weights import kernel_weights, load_bias
 
@@ -38,7 +38,8 @@ def _copy_schedule(Own, Schedule, BlockOffs, lowest, end, max_blocks):
 @triton.jit(do_not_specialize=["lowest", "end", "max_blocks"])
 def unpack_kernel(
     Out, Bias, OwnSizes, OwnOffs, OwnSchedule, w, Sizes, Offs, BlockOffs, Schedule, n_in, n_out, lowest, end,
-    max_blocks, OUTS: tl.constexpr, INS: tl.constexpr, PACKING: tl.constexpr, OVERLAP: tl.constexpr,
+    max_blocks, OUTS: tl.constexpr, INS: tl.constexpr, PACKING: tl.constexpr, DECODE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Write the experts from `lowest` to `end` as a ragged matmul of their own. `Out` is `[experts, out, in]`."""
     await_inputs(OVERLAP)
@@ -50,7 +51,7 @@ def unpack_kernel(
         outs = (tl.program_id(0) // tiles_in).to(tl.int64) * OUTS + tl.arange(0, OUTS)
         first, is_out, rows = tl.program_id(0) % tiles_in * INS, outs < n_out, own.to(tl.int64) * n_out + outs
         ins = first + tl.arange(0, INS)[None, :]
-        tile = unpack(w, expert, outs, is_out, first, n_in, INS, PACKING)
+        tile = DECODE(w, expert, outs[:, None], is_out[:, None], first, n_in, INS, PACKING)
         tl.store(Out + rows[:, None] * n_in + ins, tile, mask=is_out[:, None] & (ins < n_in))
         if w.bias is not None:
             if first == 0:
@@ -95,6 +96,6 @@ def unpacked_ranges(
             unpack_kernel, (cdiv(n_out, outs) * cdiv(n_in, ins), count), matrices, dense.bias, sizes, offs, schedule,
             kernel_weights(projection), slices.sizes, slices.offs, slices.block_offs.select(0, level),
             slices.schedule.select(0, level), n_in, n_out, lowest, min(lowest + count, n_experts), max_blocks,
-            OUTS=outs, INS=ins, PACKING=packing_of(projection, ins, False), num_warps=4,
+            OUTS=outs, INS=ins, num_warps=4, **decoder_constants(projection, ins, False),
         )  # fmt: skip
         yield lowest, dense, own, tiles

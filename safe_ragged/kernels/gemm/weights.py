@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ...weights import Projection
 from ..runtime import Descriptor, suits_tma, whole_descriptor
-from .packed import unpack
-from .stacks import Stack, load_stack
+from ..stacks import Stack, load_stack
 from .tiles import Tiles
 
 
 class Weights(NamedTuple):
-    """A projection as one argument of a kernel. Its format is a constant, a `Packing`."""
+    """A projection as one argument of a kernel. Its format is in the `decoder_constants`."""
 
     matrices: Stack
     bias: Stack | None
@@ -24,10 +24,8 @@ class Weights(NamedTuple):
     """Triton 3.6 loses a stride of 1 in a stack that comes after the last None."""
 
 
-def _packed_stack(stored: Any) -> Stack | None:
+def _packed_stack(stored: Tensor) -> Stack:
     """Of `[experts, out, in]`. Before compute capability 8.9, Triton refuses even a pointer to e4m3."""
-    if stored is None:
-        return None
     if stored.dtype == torch.float8_e4m3fn:
         stored = stored.view(torch.uint8)
     return Stack(stored, stored.stride(0), stored.stride(2), stored.stride(1))
@@ -38,8 +36,9 @@ def kernel_weights(projection: Projection) -> Weights:
     biases = None if bias is None else Stack(bias, bias.stride(0), 0, bias.stride(1))
     if projection.scales is None:
         return Weights(Stack(values, *values.stride()), biases)
-    stacks: Any = map(_packed_stack, (values, projection.scales, projection.zero_points))
-    return Weights(next(stacks), biases, *stacks)
+    name, extra = projection.format.extra, projection.extra
+    named: Any = {} if extra is None else {name: _packed_stack(extra)}
+    return Weights(_packed_stack(values), biases, _packed_stack(projection.scales), **named)
 
 
 def weight_descriptor(projection: Projection, in_halves: bool, tiles: Tiles) -> Descriptor | None:
@@ -80,7 +79,7 @@ def weight_columns(n, n_out, BN: tl.constexpr, PAIRING: tl.constexpr):
 @triton.jit
 def load_tile(
     w, Columns, expert, k, ks, is_k, n, columns, is_column, n_in, n_out, DTYPE: tl.constexpr, EVEN_K: tl.constexpr,
-    PACKING: tl.constexpr,
+    PACKING: tl.constexpr, DECODE: tl.constexpr,
 ):  # fmt: skip
     """`[BK, BN]` of the matrices: the steps `ks`, which start at `k`, of the `weight_columns` of `n`.
 
@@ -91,9 +90,11 @@ def load_tile(
         tile = tl.load(Columns + ks.to(tl.int64)[:, None] * w.matrices.k_stride, mask=exists, other=0)
     else:
         if PACKING.transposed:
-            tile = unpack(w, expert, ks.to(tl.int64), is_k, n, n_out, columns.shape[0], PACKING).to(DTYPE)
+            outs = ks.to(tl.int64)[:, None]
+            tile = DECODE(w, expert, outs, is_k[:, None], n, n_out, columns.shape[0], PACKING).to(DTYPE)
         else:
-            tile = unpack(w, expert, columns, is_column, k, None if EVEN_K else n_in, ks.shape[0], PACKING).to(DTYPE).T
+            outs, is_out = columns[:, None], is_column[:, None]
+            tile = DECODE(w, expert, outs, is_out, k, None if EVEN_K else n_in, ks.shape[0], PACKING).to(DTYPE).T
         if not EVEN_K:  # the rows are zero there, but a block's scale could make the product NaN
             tile = tl.where(is_k[:, None], tile, tl.zeros_like(tile))
     return tile

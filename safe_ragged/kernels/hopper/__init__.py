@@ -39,6 +39,8 @@ def _reads(projection: Projection, dtype: torch.dtype) -> bool:
     if format.name == "mxfp4":  # two scales are one load
         even = scales.stride(0) % 2 == scales.stride(1) % 2 == 0 and is_aligned(scales)
         return dtype == torch.bfloat16 and not format.input_block and n_in % 64 == 0 and even
+    if format.name != "int4" or format.input_block:
+        return False
     group = format.block[1]
     # A step that passes the last input must end a group there, or that group's scale would reach the padding.
     return scales.dtype == dtype and n_in % 32 == 0 and ((group in (32, 64, 128) and group < n_in) or group % 256 == 0)

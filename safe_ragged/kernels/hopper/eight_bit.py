@@ -7,8 +7,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
+from ..formats.codes import scale_value
 from ..gemm.gates import activate
-from ..gemm.packed import scale_value
 from ..gemm.rounding import scale_for_e4m3
 from .pipeline import add_biases, next_stage, row_pointers, skip, store_tile, weight_rows
 

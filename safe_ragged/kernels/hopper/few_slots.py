@@ -13,8 +13,8 @@ from triton.experimental.gluon import language as gl
 from ...formats import Gate
 from ...weights import Projection
 from ..decoding.few_tokens import slot_outputs
+from ..formats.codes import scale_value
 from ..gemm.gates import gated
-from ..gemm.packed import scale_value
 from ..gemm.rounding import scale_for_e4m3
 from ..gemm.tiles import Tiles
 from ..gemm.weights import kernel_weights

@@ -1,0 +1,13 @@
+"""The decoder of FP8."""
+
+import triton
+import triton.language as tl
+
+from .codes import e4m3_values
+from .packing import load_scales, load_values
+
+
+@triton.jit
+def decode(w, expert, outs, is_out, first, n_ins, INS: tl.constexpr, PACKING: tl.constexpr):
+    values = e4m3_values(load_values(w, expert, outs, is_out, first, n_ins, INS))
+    return values * load_scales(w, expert, outs, is_out, first, n_ins, INS, PACKING)
