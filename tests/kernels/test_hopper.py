@@ -12,8 +12,9 @@ from safe_ragged.kernels.runtime import device, replay
 from safe_ragged.weights import check_projection
 from tests.conftest import poisoned_memory
 from tests.support.accuracy import error
-from tests.support.ahead_of_time import compile_only, registers_and_stack
+from tests.support.ahead_of_time import compile_only
 from tests.support.layers import ACTIVATIONS, layer_inputs
+from tests.support.machine_code import listing, registers_and_stack, unwritten_reads
 
 pytestmark = pytest.mark.skipif(not hopper.IS_KNOWN_RELEASE, reason="needs a Triton that the kernels know")
 on_hopper = pytest.mark.skipif(
@@ -127,6 +128,17 @@ def test_the_kernels_compile_and_fit(kind):
         registers, stack = registers_and_stack(kernel)
         programs = 2**16 // (registers * 32 * kernel.metadata.num_warps)
         assert stack <= 16 and programs * (kernel.metadata.shared + 1024) <= 228 * 1024
+
+
+@pytest.mark.parametrize(("name", "n_tokens"), [("int4", 20), ("mxfp4", 80)])
+def test_a_sum_of_one_step_stays_on_hopper_and_ptxas_compiles_it_rightly(name, n_tokens):
+    x, weights, w_up, w_down, *_ = layer_inputs("cpu", torch.bfloat16, n_tokens, 2, 8, 256, 128)
+    with compile_only("sm_90") as compiled:
+        moe_experts(x, torch.randint(8, (n_tokens, 2)), weights, quantize(w_up, name), quantize(w_down, name))
+    assert [unwritten_reads(listing(kernel)) for kernel in compiled if kernel.name == "hopper_matmul_kernel"] == [
+        [],
+        [],
+    ]
 
 
 def test_other_calls_go_to_the_portable_kernels(monkeypatch):

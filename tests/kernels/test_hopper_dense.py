@@ -11,8 +11,9 @@ from safe_ragged.kernels import hopper
 from safe_ragged.kernels.runtime import device, replay
 from tests.conftest import poisoned_memory
 from tests.support.accuracy import assert_agree, assert_as_accurate_as_pytorch, outputs_and_gradients
-from tests.support.ahead_of_time import compile_only, registers_and_stack
+from tests.support.ahead_of_time import compile_only
 from tests.support.layers import ACTIVATIONS, layer_inputs, loop, ours
+from tests.support.machine_code import registers_and_stack
 
 pytestmark = pytest.mark.skipif(not hopper.IS_KNOWN_RELEASE, reason="needs a Triton that the kernels know")
 on_hopper = pytest.mark.skipif(

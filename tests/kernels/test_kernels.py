@@ -15,7 +15,8 @@ from safe_ragged.kernels import hopper, products  # noqa: E402
 from safe_ragged.kernels.decoding import few_tokens, small_batch  # noqa: E402
 from safe_ragged.kernels.gemm import tiles  # noqa: E402
 from safe_ragged.weights import Projection  # noqa: E402
-from tests.support.ahead_of_time import GPUS, compile_only, registers_and_stack  # noqa: E402
+from tests.support.ahead_of_time import GPUS, compile_only  # noqa: E402
+from tests.support.machine_code import registers_and_stack  # noqa: E402
 
 
 @pytest.fixture

@@ -1,13 +1,9 @@
 """Compile kernels for a GPU that is not there, with the arguments that the library would launch them with."""
 
 import contextlib
-import re
-import subprocess
-import tempfile
 from unittest import mock
 
 import torch
-import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
@@ -22,15 +18,6 @@ GPUS = {
     "sm_100": (GPUTarget("cuda", 100, 32), 227 * 1024),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64 * 1024),
 }
-
-
-def registers_and_stack(kernel):
-    """Of one thread of an NVIDIA kernel. The stack, in bytes, holds what was spilled."""
-    with tempfile.NamedTemporaryFile() as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-    return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
 
 
 @contextlib.contextmanager

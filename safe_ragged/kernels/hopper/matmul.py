@@ -82,11 +82,14 @@ def _registers(tiles: Tiles) -> tuple[int, int, int]:
 def _variant(projection: Projection, gate: Gate | None, tiles: Tiles, dtype: torch.dtype, top_k: int) -> Variant:
     (_, n_in, width), format, consumers, side = projection.shape, projection.format, tiles.warps // 4, tiles.n // 2
     n_out, n, boxes = width // 2 if gate else width, side if gate else tiles.n, 1 if format.name == "fp8" else consumers
+    # Each row count is a branch of its own. With one step they have no loop, and share their wgmma descriptors'
+    # arithmetic. ptxas 12.8, which Triton 3.6 and 3.7 bring, then leaves a part of that in the wrong branch.
+    least_m = max(tiles.m // 4, 8) if n_in > tiles.k else tiles.m
     return Variant(
         format.name, *format.block, format.input_power_of_two, dtype == torch.float16, gate.kind if gate else None,
         pairing_of(gate), n_in, n_out, tiles.m, n, tiles.k, cdiv(n_in, tiles.k), cdiv(n_out, n),
         side, boxes, side // boxes, consumers, tiles.stages, *_registers(tiles)[1:],
-        max(tiles.m // 4, 8), tiles.group, top_k,
+        least_m, tiles.group, top_k,
     )  # fmt: skip
 
 
