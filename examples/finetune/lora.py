@@ -15,7 +15,6 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
 
-from safe_ragged.peft import patch
 from safe_ragged.transformers import register
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -68,7 +67,7 @@ def main():
     register()
     dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype, experts_implementation="safe_ragged")
-    model = add_adapter(patch(model), arguments.rank)
+    model = add_adapter(model, arguments.rank)
     model.print_trainable_parameters()
     options = arguments.steps, arguments.batch, arguments.length, arguments.learning_rate
     train(model, tokens, arguments.output, *options)

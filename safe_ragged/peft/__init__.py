@@ -10,6 +10,7 @@ try:
 except ImportError as error:
     raise ImportError(f"safe_ragged.peft needs PEFT 0.22 or later: {error}") from error
 
+from . import hooks  # noqa: F401  (an unpickled model needs them too)
 from .patching import patch, unpatch
 
 __all__ = ["patch", "unpatch"]

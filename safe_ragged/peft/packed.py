@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 
 from ..transformers.experts import is_experts, packed_weights, up_name
 from ..transformers.fp8 import fp8_weights
-from ..transformers.linear import Int4Linear
 
 
 class _StandIn(nn.Parameter):
@@ -26,10 +26,39 @@ class _StandIn(nn.Parameter):
         )
 
 
+def matrix_names(experts: Any) -> tuple[str, str]:
+    return up_name(experts), "down_proj"
+
+
+def is_packed_matrix(module: nn.Module, name: str) -> bool:
+    """Whether codes have taken the place of this matrix, under its name or under another."""
+    if parametrize.is_parametrized(module, name):
+        return False
+    w = module._parameters.get(name, vars(module).get(name))
+    return w is None or not w.is_floating_point() or w.element_size() == 1
+
+
 def is_packed(module: Any) -> bool:
+    """Whether it is experts or a linear layer with a packed matrix. PEFT knows other libraries' layers by itself."""
     if is_experts(module):
-        return isinstance(module, FP8Experts) or not hasattr(module, "down_proj")
-    return isinstance(module, Int4Linear) or (isinstance(module, FP8Linear) and module.weight.element_size() == 1)
+        return any(is_packed_matrix(module, name) for name in matrix_names(module))
+    is_ours = isinstance(module, nn.Linear) and type(module).__module__.startswith("safe_ragged.")
+    return (is_ours or isinstance(module, FP8Linear)) and is_packed_matrix(module, "weight")
+
+
+def adapts_packed(layer: Any) -> bool:
+    """Whether one of PEFT's layers is for a packed matrix, or for one of the tensors that it is made of."""
+    base, name = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
+    if is_experts(base) and name in matrix_names(base):
+        return is_packed_matrix(base, name)
+    return is_packed(base) and not name.endswith("bias")
+
+
+def merge_refusal() -> ValueError:
+    return ValueError(
+        "model: expected dense matrices to merge an adapter into, got packed ones. Save the adapter, load it onto "
+        "the dequantised model, and merge it there."
+    )
 
 
 def _stand_in(module: nn.Module, shape: Sequence[int], config: Any) -> nn.Parameter:
@@ -49,17 +78,19 @@ def _dense_parameters(module: Any, config: Any) -> dict[str, nn.Parameter | None
     if not is_experts(module):
         return {"weight": _stand_in(module, (module.out_features, module.in_features), config)}
     dense: dict[str, nn.Parameter | None] = {}
-    for name in (up_name(module), "down_proj"):
-        w = (fp8_weights if isinstance(module, FP8Experts) else packed_weights)(module, name)
-        dense |= {name: stand_in(module, *w.shape), f"{name}_bias": module._parameters.get(f"{name}_bias")}
+    for name in matrix_names(module):
+        dense |= {key: module._parameters.get(key) for key in (name, f"{name}_bias")}
+        if is_packed_matrix(module, name):
+            w = (fp8_weights if isinstance(module, FP8Experts) else packed_weights)(module, name)
+            dense[name] = stand_in(module, *w.shape)
     return dense
 
 
 @contextmanager
 def as_if_dense(model: nn.Module) -> Iterator[None]:
     """Give each packed module stand-ins for its matrices."""
-    config = next(filter(is_experts, model.modules())).config
-    changes = [(m, m._parameters, _dense_parameters(m, config)) for m in filter(is_packed, model.modules())]
+    configs = [module.config for module in model.modules() if hasattr(module, "config")]
+    changes = [(m, m._parameters, _dense_parameters(m, configs[0])) for m in filter(is_packed, model.modules())]
     for module, own, dense in changes:
         module._parameters = dense | {name: parameter for name, parameter in own.items() if name not in dense}
     try:

@@ -9,9 +9,17 @@ import torch
 from peft.tuners import lora
 from torch import Tensor
 
-from ..transformers.experts import NAME
+from ..transformers.experts import NAME, is_experts
 from ..weights import LoRA
-from .packed import is_packed, stand_in
+from .packed import is_packed, is_packed_matrix, matrix_names, merge_refusal, stand_in
+
+
+def adapts_experts(module: Any) -> bool:
+    """Whether it is the wrapper of a matrix of experts that follow `experts_implementation`."""
+    if not isinstance(module, lora.ParamWrapper):
+        return False
+    base = module.get_base_layer()
+    return is_experts(base) and module.parameter_name in matrix_names(base)
 
 
 # PEFT knows its wrappers by the name of their class.
@@ -49,9 +57,14 @@ class ParamWrapper(lora.ParamWrapper):
         kwargs["lora_down" if self.parameter_name == "down_proj" else "lora_up"] = self._lora(adapters)
         return self.base_layer(x, *args, **kwargs)
 
+    def merge(self, *args: Any, **kwargs: Any) -> None:
+        if is_packed_matrix(self.get_base_layer(), self.parameter_name):
+            raise merge_refusal()
+        super().merge(*args, **kwargs)
+
     def get_param(self) -> Tensor:
         """PEFT asks for the parameter to learn its device and dtype."""
         experts = self.get_base_layer()
-        if not is_packed(experts):
+        if not is_packed_matrix(experts, self.parameter_name):
             return super().get_param()
         return stand_in(experts, self.num_experts, self.in_features, self.out_features)

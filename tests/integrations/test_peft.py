@@ -15,7 +15,7 @@ from safetensors.torch import load_file  # noqa: E402
 from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: E402
 
 from safe_ragged.peft import patch, unpatch  # noqa: E402
-from tests.support.adapters import MATRICES, adapted, lora_config  # noqa: E402
+from tests.support.adapters import MATRICES, adapted, logits, lora_config  # noqa: E402
 from tests.support.manual import ROOT  # noqa: E402
 from tests.support.models import OperatorLog, assert_same, output_and_gradients, small_model, token_ids  # noqa: E402
 
@@ -24,11 +24,6 @@ both_layouts = pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 
 def results(model, forward=None):
     return output_and_gradients(model, token_ids().to(model.device), forward)
-
-
-@torch.no_grad()
-def logits(model):
-    return {"output": model(token_ids().to(model.device), use_cache=False)[0]}
 
 
 def is_unmerged(model):

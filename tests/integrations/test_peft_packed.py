@@ -16,32 +16,11 @@ from safe_ragged import LoRA  # noqa: E402
 from safe_ragged.peft import patch, unpatch  # noqa: E402
 from safe_ragged.transformers import fp8, register  # noqa: E402
 from tests.support import checkpoints, oracle  # noqa: E402
-from tests.support.adapters import adapted, lora_config  # noqa: E402
+from tests.support.adapters import adapted, lora_config, packed_and_dense  # noqa: E402
 from tests.support.checkpoints import load, random_gpt_oss  # noqa: E402
 from tests.support.models import assert_same, output_and_gradients, token_ids  # noqa: E402
 
 register()
-
-
-def packed_and_dense(format, folder, device="cpu"):
-    """Two functions that load the same model. FP8 rounds no rows here, so that the two compute the same."""
-    if format == "int4":
-        packed, dense = checkpoints.int4(folder)
-        return lambda: load(packed, device), lambda: load(dense, device, "eager")
-    path = checkpoints.mxfp4(folder) if format == "mxfp4" else checkpoints.fp8(folder, fp4=format == "fp4")
-    kind = transformers.Mxfp4Config if format == "mxfp4" else transformers.FineGrainedFP8Config
-
-    def load_packed():
-        model = load(path, device)
-        for module in model.modules():
-            if hasattr(module, "activation_scheme"):
-                module.activation_scheme = None
-        return model
-
-    def load_dense():
-        return load(path, "cpu", "eager", quantization_config=kind(dequantize=True)).to(device, torch.float32)
-
-    return load_packed, load_dense
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "fp8", "fp4", "int4"])
@@ -49,7 +28,7 @@ def test_an_adapter_goes_to_the_dequantised_model_and_back(format, device, tmp_p
     (packed, dense), ids = packed_and_dense(format, tmp_path, device), token_ids().to(device)
     model = packed()
     before = {name: (p.shape, p.dtype) for name, p in model.named_parameters()}
-    model = adapted(patch(model), modules=["q_proj"])
+    model = adapted(model, modules=["q_proj"])
     own = {name.replace(".base_layer", ""): p for name, p in model.get_base_model().named_parameters()}
     assert {name: (p.shape, p.dtype) for name, p in own.items() if not p.requires_grad} == before
     got = output_and_gradients(model, ids)
@@ -61,9 +40,9 @@ def test_an_adapter_goes_to_the_dequantised_model_and_back(format, device, tmp_p
     plain.save_pretrained(tmp_path / "theirs")
     files = [load_file(tmp_path / name / "adapter_model.safetensors") for name in ("ours", "theirs")]
     torch.testing.assert_close(*files, rtol=0, atol=0)
-    back = peft.PeftModel.from_pretrained(patch(packed()), tmp_path / "theirs", low_cpu_mem_usage=True)
+    back = peft.PeftModel.from_pretrained(packed(), tmp_path / "theirs", low_cpu_mem_usage=True)
     assert_same({"output": back(ids).logits}, {"output": got["output"]})
-    back = patch(packed())
+    back = packed()
     back.save_pretrained(tmp_path / "base")  # this turns the config's dtype into a string
     back.load_adapter(str(tmp_path / "theirs"))
     assert_same({"output": back(ids).logits}, {"output": got["output"]})
@@ -105,20 +84,23 @@ def test_options_that_need_the_values_of_packed_matrices_are_refused(format, tmp
     packed = packed_and_dense(format, tmp_path)[0]
     for options in ({"use_dora": True}, {"init_lora_weights": "pissa"}, {"modules_to_save": ["mlp"]}):
         with pytest.raises(ValueError, match="peft_config: expected options that leave packed matrices alone"):
-            adapted(patch(packed()), [], ["q_proj"], inference_mode=True, **options)
+            adapted(packed(), [], ["q_proj"], inference_mode=True, **options)
     with pytest.raises(ValueError, match="expected dense matrices to merge an adapter into"):
-        adapted(patch(packed()), [], ["q_proj"]).merge_adapter()
+        adapted(packed(), [], ["q_proj"]).merge_adapter()
 
 
 def test_an_adapter_on_the_dense_layers_of_a_packed_model_merges(tmp_path):
-    model = adapted(patch(load(checkpoints.mxfp4(tmp_path))), [], ["q_proj"], use_dora=True)
+    model = adapted(load(checkpoints.mxfp4(tmp_path)), [], ["q_proj"], use_dora=True)
     expected = model(token_ids()).logits
     assert_same({"output": model.merge_and_unload()(token_ids()).logits}, {"output": expected})
 
 
 def test_an_adapter_that_peft_made_for_fp8_codes_is_refused(tmp_path):
-    with pytest.raises(ValueError, match=r"Call patch\(model\) before get_peft_model"):
-        patch(adapted(load(checkpoints.fp8(tmp_path))))
+    """transformers' own quantizer leaves them packed only on a GPU, so the test hides ours."""
+    model = load(checkpoints.fp8(tmp_path))
+    model.config._experts_implementation, model.hf_quantizer = "eager", None
+    with pytest.raises(ValueError, match='Load the model with experts_implementation="safe_ragged"'):
+        patch(adapted(model))
 
 
 def test_fp8_experts_with_static_scales(device):
@@ -158,7 +140,7 @@ def peaks_of_gpt_oss(device, n_tokens, **settings):
     for name, parameter in model.named_parameters():  # they come with equal rows, and so with one routing
         if parameter.is_floating_point():
             parameter.data.normal_(1 if "norm" in name else 0, 0.02)
-    packed = peak_gib_of_a_step(adapted(patch(model), **options), n_tokens)
+    packed = peak_gib_of_a_step(adapted(model, **options), n_tokens)
     print(f"\npeak in MXFP4, patched: {packed:.2f} GiB", flush=True)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(
