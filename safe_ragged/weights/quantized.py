@@ -14,7 +14,7 @@ from ..checks import FLOATS, check_count, check_size, check_tensor
 from ..formats import MAX_ROWS
 from .formats import FORMATS, format_for, write_scheme
 
-FormatName = Literal["mxfp4", "fp8", "int4"]
+FormatName = Literal["mxfp4", "fp8", "int4", "int8"]
 InputRounding = bool | Literal["e8m0"]
 
 
@@ -58,8 +58,7 @@ def _checked(name: str, values: Tensor, scales: Tensor, extra: Tensor | None, sc
 class QuantizedWeights:
     """Stands for frozen matrices, `[experts, in, out]`, in `moe_experts`, `ragged_matmul` and `MoE`.
 
-    Make one with `from_mxfp4`, `from_fp8`, `from_int4` or `quantize`. It shares the memory of its tensors, which may
-    have any strides.
+    Make one with a `from_` method or with `quantize`. It shares the memory of its tensors, which may have any strides.
 
     >>> w = QuantizedWeights.from_int4(torch.tensor([[[0x76543210]]], dtype=torch.int32), torch.tensor([[[0.5]]]))
     >>> tuple(w.shape), w.dequantize().flatten().tolist()
@@ -115,6 +114,17 @@ class QuantizedWeights:
             zero_points: int32 `[experts, ceil(out / 8), groups]`, packed in the same way along the outputs.
         """
         return _checked("packed", packed, scales, zero_points, _grouped_scheme("int4", "packed", packed, scales, False))
+
+    @staticmethod
+    def from_int8(values: Tensor, scales: Tensor, *, zero_points: Tensor | None = None) -> QuantizedWeights:
+        """Take int8. A weight is `(value - zero point) * scale`.
+
+        Args:
+            values: int8 `[experts, out, in]`.
+            scales: `[experts, out, groups]`, for equal groups of inputs.
+            zero_points: int8 `[experts, out, groups]`.
+        """
+        return _checked("values", values, scales, zero_points, _grouped_scheme("int8", "values", values, scales, False))
 
     @property
     def format(self) -> str:
@@ -192,11 +202,11 @@ def quantize(
     """Round matrices to nearest, one expert at a time. A NaN or an infinity makes its block NaN.
 
     Args:
-        w: `[experts, in, out]`. For "mxfp4", `in` is a multiple of 32, and for "int4" of the group size.
-        format: "mxfp4", "fp8" or "int4".
+        w: `[experts, in, out]`. For "mxfp4", `in` is a multiple of 32, and for integers of the group size.
+        format: "mxfp4", "fp8", "int4" or "int8".
         block: For "fp8": the outputs and the inputs that share a scale, by default (128, 128).
-        group_size: For "int4": the inputs that share a scale, a multiple of 8, by default 32.
-        zero_points: For "int4": give each group a zero point.
+        group_size: The inputs that share a scale. For "int4" a multiple of 8, by default 32. For "int8" by default all.
+        zero_points: For "int4" and "int8": give each group a zero point.
         quantize_input: For "fp8" and "mxfp4": as in `QuantizedWeights.from_fp8`.
 
     >>> quantize(torch.randn(4, 64, 16), "mxfp4")
