@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -14,7 +14,7 @@ from ..checks import FLOATS, check_count, check_size, check_tensor
 from ..formats import MAX_ROWS
 from .formats import FORMATS, format_for, write_scheme
 
-FormatName = Literal["mxfp4", "fp8", "int4", "int8"]
+FormatName = Literal["mxfp4", "nvfp4", "fp8", "int4", "int8"]
 InputRounding = bool | Literal["e8m0"]
 
 
@@ -70,6 +70,11 @@ class QuantizedWeights:
     zero_points: Tensor | None
     scheme: str
     """The format, its block, and how rows are rounded, as text."""
+    # With a plain default, the class would have an attribute that hides a module's buffer of this name.
+    factors: Tensor | None = field(default_factory=lambda: None)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update({"factors": None, **state})  # older pickles have none
 
     @staticmethod
     def from_mxfp4(blocks: Tensor, scales: Tensor, *, quantize_input: InputRounding = False) -> QuantizedWeights:
@@ -87,6 +92,20 @@ class QuantizedWeights:
             blocks = blocks.flatten(2)
         scheme = _scheme("mxfp4", (1, 32), quantize_input)
         return _checked("blocks", blocks, _as_bytes(scales, torch.float8_e8m0fnu), None, scheme)
+
+    @staticmethod
+    def from_nvfp4(codes: Tensor, scales: Tensor, factors: Tensor) -> QuantizedWeights:
+        """Take NVFP4. A weight is `code * scale * factor`.
+
+        Args:
+            codes: uint8 `[experts, out, in / 2]`, low nibble first.
+            scales: float8_e4m3fn `[experts, out, in / 16]`.
+            factors: float32 `[experts]`, or `[experts, parts]` for equal runs of outputs, such as the gate and the
+                linear half. That is ModelOpt's `weight_scale_2`, and one over compressed-tensors' global scale.
+        """
+        codes = _as_bytes(codes, torch.int8, torch.float4_e2m1fn_x2)
+        factors = factors[:, None] if isinstance(factors, Tensor) and factors.dim() == 1 else factors
+        return _checked("codes", codes, scales, factors, _scheme("nvfp4", (1, 16), False))
 
     @staticmethod
     def from_fp8(
@@ -134,7 +153,7 @@ class QuantizedWeights:
     @property
     def extra(self) -> Tensor | None:
         """The third tensor, whichever the format has."""
-        return self.zero_points
+        return self.zero_points if self.factors is None else self.factors
 
     @property
     def shape(self) -> torch.Size:
@@ -144,6 +163,14 @@ class QuantizedWeights:
     @property
     def device(self) -> torch.device:
         return self.values.device
+
+    def check(self) -> None:
+        """Require the layout of the scheme, for tensors that no constructor has seen."""
+        format = format_for(self.scheme)
+        for name, tensor in (("zero_points", self.zero_points), ("factors", self.factors)):
+            if tensor is not None and name != format.extra:
+                raise ValueError(f"{name}: expected None for {format.name}, got a tensor")
+        format.check("values", self.values, self.scales, self.extra)
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> QuantizedWeights:
         """The same weights on `device`."""
@@ -167,17 +194,18 @@ class QuantizedWeights:
 
 
 def _flatten_with_keys(w: QuantizedWeights) -> tuple[list[tuple[Any, Tensor]], str]:
-    names = ["values", "scales"] if w.zero_points is None else ["values", "scales", "zero_points"]
+    names = [name for name in ("values", "scales", "zero_points", "factors") if getattr(w, name) is not None]
     return [(pytree.GetAttrKey(name), getattr(w, name)) for name in names], w.scheme
 
 
 def _flatten(w: QuantizedWeights) -> tuple[list[Tensor], str]:
-    return [w.values, w.scales] if w.zero_points is None else [w.values, w.scales, w.zero_points], w.scheme
+    return [w.values, w.scales] if w.extra is None else [w.values, w.scales, w.extra], w.scheme
 
 
 def _unflatten(tensors: Any, scheme: str) -> QuantizedWeights:
-    values, scales, *zero_points = tensors
-    return QuantizedWeights(values, scales, zero_points[0] if zero_points else None, scheme)
+    values, scales, *rest = tensors
+    named = {format_for(scheme).extra: rest[0]} if rest else {}
+    return QuantizedWeights(values, scales, named.get("zero_points"), scheme, named.get("factors"))
 
 
 pytree.register_pytree_node(
@@ -202,8 +230,8 @@ def quantize(
     """Round matrices to nearest, one expert at a time. A NaN or an infinity makes its block NaN.
 
     Args:
-        w: `[experts, in, out]`. For "mxfp4", `in` is a multiple of 32, and for integers of the group size.
-        format: "mxfp4", "fp8", "int4" or "int8".
+        w: `[experts, in, out]`. `in` is a multiple of 32 for "mxfp4", 16 for "nvfp4", and the group for integers.
+        format: "mxfp4", "nvfp4", "fp8", "int4" or "int8".
         block: For "fp8": the outputs and the inputs that share a scale, by default (128, 128).
         group_size: The inputs that share a scale. For "int4" a multiple of 8, by default 32. For "int8" by default all.
         zero_points: For "int4" and "int8": give each group a zero point.

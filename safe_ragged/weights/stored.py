@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import FLOATS
-from .formats import format_for
 from .label import PARTS, Label, check_same_format, tensors_of
 from .quantized import FormatName, QuantizedWeights, quantize
 
@@ -37,6 +36,10 @@ class StoredWeights(nn.Module, QuantizedWeights):
             tensor = getattr(w, part)
             self.register_buffer(part, None if tensor is None else tensor.detach())
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._buffers.setdefault("factors", None)  # older pickles have none
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> StoredWeights:
         return super()._apply(lambda tensor: without_cast(fn, tensor), recurse)
 
@@ -62,7 +65,7 @@ def _read_packed(state_dict: Mapping[str, Any], key: str) -> QuantizedWeights | 
     label = Label.read(f"{key}._extra_state", stored)
     saved = QuantizedWeights(**tensors, scheme=label.scheme)
     try:
-        format_for(label.scheme).check("values", *tensors.values())
+        saved.check()
     except (TypeError, ValueError) as error:
         raise type(error)(f"{key}.{error}") from None
     if not label.describes(Label.of(saved)):

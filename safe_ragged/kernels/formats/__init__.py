@@ -6,10 +6,10 @@ it. It returns the weights, `[OUTS, INS]` in float32, and any number where there
 """
 
 from ...weights import Projection
-from . import fp8, int4, int8, mxfp4
+from . import fp8, int4, int8, mxfp4, nvfp4
 from .packing import packing_of
 
-DECODERS = {"mxfp4": mxfp4.decode, "fp8": fp8.decode, "int4": int4.decode, "int8": int8.decode}
+DECODERS = {"mxfp4": mxfp4.decode, "nvfp4": nvfp4.decode, "fp8": fp8.decode, "int4": int4.decode, "int8": int8.decode}
 
 
 def decoder_constants(projection: Projection, tile_inputs: int, transposed: bool) -> dict[str, object]:

@@ -21,6 +21,8 @@ class Packing(NamedTuple):
     block_in: int
     run: int
     """So many inputs of a tile lie in one block wherever the tile starts, and load their scale once."""
+    extra_out: int
+    """The format's `extra_outputs`."""
     transposed: bool
     """Whether the sum runs over the projection's outputs."""
 
@@ -28,9 +30,10 @@ class Packing(NamedTuple):
 def packing_of(projection: Projection, tile_inputs: int, transposed: bool) -> Packing:
     """For tiles that span `tile_inputs` of a packed projection's inputs."""
     block_out, block_in = projection.format.block
-    if block_in >= projection.shape[1]:
-        block_in = _WHOLE
-    return Packing(block_out, block_in, math.gcd(block_in, tile_inputs), transposed)
+    extra_out = projection.format.extra_outputs(projection.values, projection.extra)
+    block_in = _WHOLE if block_in >= projection.shape[1] else block_in
+    extra_out = _WHOLE if extra_out >= projection.shape[2] else extra_out
+    return Packing(block_out, block_in, math.gcd(block_in, tile_inputs), extra_out, transposed)
 
 
 @triton.jit

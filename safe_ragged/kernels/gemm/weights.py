@@ -20,25 +20,28 @@ class Weights(NamedTuple):
     bias: Stack | None
     scales: Stack | None = None
     zero_points: Stack | None = None
+    factors: Stack | None = None
     end: None = None
     """Triton 3.6 loses a stride of 1 in a stack that comes after the last None."""
 
 
-def _packed_stack(stored: Tensor) -> Stack:
-    """Of `[experts, out, in]`. Before compute capability 8.9, Triton refuses even a pointer to e4m3."""
-    if stored.dtype == torch.float8_e4m3fn:
+def _stack(stored: Tensor) -> Stack:
+    """Of `[experts, out, in]` or `[experts, out]`."""
+    if len(stored.shape) == 2:
+        return Stack(stored, stored.stride(0), 0, stored.stride(1))
+    if stored.dtype == torch.float8_e4m3fn:  # before compute capability 8.9, Triton refuses even a pointer to it
         stored = stored.view(torch.uint8)
     return Stack(stored, stored.stride(0), stored.stride(2), stored.stride(1))
 
 
 def kernel_weights(projection: Projection) -> Weights:
     values, bias = projection.values, projection.bias
-    biases = None if bias is None else Stack(bias, bias.stride(0), 0, bias.stride(1))
+    biases = None if bias is None else _stack(bias)
     if projection.scales is None:
         return Weights(Stack(values, *values.stride()), biases)
     name, extra = projection.format.extra, projection.extra
-    named: Any = {} if extra is None else {name: _packed_stack(extra)}
-    return Weights(_packed_stack(values), biases, _packed_stack(projection.scales), **named)
+    named: Any = {} if extra is None else {name: _stack(extra)}
+    return Weights(_stack(values), biases, _stack(projection.scales), **named)
 
 
 def weight_descriptor(projection: Projection, in_halves: bool, tiles: Tiles) -> Descriptor | None:

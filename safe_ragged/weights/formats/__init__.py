@@ -10,12 +10,13 @@ from .fp8 import FP8
 from .int4 import Int4
 from .int8 import Int8
 from .mxfp4 import MXFP4
+from .nvfp4 import NVFP4
 from .rows import round_rows
 
 __all__ = ["DENSE", "E4M3_MAX", "FORMATS", "Format", "format_for", "round_rows", "write_scheme"]
 
 DENSE = Format()
-FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (MXFP4, FP8, Int4, Int8)}
+FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (MXFP4, NVFP4, FP8, Int4, Int8)}
 
 
 def write_scheme(name: str, block: tuple[int, int], input_block: int = 0, input_power_of_two: bool = False) -> str:

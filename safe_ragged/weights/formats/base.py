@@ -83,6 +83,10 @@ class Format:
         if extra is not None:
             raise ValueError(f"scheme: expected only values and scales for {self.scheme!r}, got a third tensor")
 
+    def extra_outputs(self, values: Tensor, extra: Tensor | None) -> int:
+        """The outputs that share an entry of the third tensor, where that varies with its shape, and otherwise 0."""
+        return 0
+
     def unpack(self, values: Tensor, scales: Tensor, extra: Tensor | None) -> Tensor:
         """One expert's matrix: `[out, in]`, in float32."""
         raise NotImplementedError
