@@ -12,10 +12,11 @@ from torch.utils import _pytree as pytree
 
 from ..checks import FLOATS, check_count, check_size, check_tensor
 from ..formats import MAX_ROWS
-from .formats import FORMATS, format_for, write_scheme
+from .formats import FORMATS, WHOLE_ROW, format_for, write_scheme
+from .formats.fp8 import FP8
 
 FormatName = Literal["mxfp4", "nvfp4", "fp8", "int4", "int8"]
-InputRounding = bool | Literal["e8m0"]
+InputRounding = bool | Literal["e8m0", "token"]
 
 
 def _size(name: str, value: Any) -> int:
@@ -23,14 +24,18 @@ def _size(name: str, value: Any) -> int:
     return int(guard_scalar(check_count(name, value, 1, MAX_ROWS)))
 
 
-def _scheme(name: str, block: Any, quantize_input: InputRounding) -> str:
+def _block(block: Any) -> tuple[int, int]:
     if not isinstance(block, (tuple, list)) or len(block) != 2:
         raise TypeError(f"block: expected a pair of sizes, (outputs, inputs), got {block!r}")
-    if not isinstance(quantize_input, bool) and quantize_input != "e8m0":
-        raise ValueError(f"quantize_input: expected False, True or 'e8m0', got {quantize_input!r}")
-    block = _size("block[0]", block[0]), _size("block[1]", block[1])
-    input_block = FORMATS[name].input_block_for(block) if quantize_input else 0
-    return write_scheme(name, block, input_block, quantize_input == "e8m0")
+    return _size("block[0]", block[0]), _size("block[1]", block[1])
+
+
+def _scheme(name: str, block: tuple[int, int], quantize_input: InputRounding) -> str:
+    if not isinstance(quantize_input, bool) and quantize_input not in ("e8m0", "token"):
+        raise ValueError(f"quantize_input: expected False, True, 'e8m0' or 'token', got {quantize_input!r}")
+    block = _block(block)
+    input_block = WHOLE_ROW if quantize_input == "token" else FORMATS[name].input_block_for(block)
+    return write_scheme(name, block, input_block if quantize_input else 0, quantize_input == "e8m0")
 
 
 def _grouped_scheme(name: str, values_name: str, values: Tensor, scales: Tensor, quantize_input: InputRounding) -> str:
@@ -109,7 +114,12 @@ class QuantizedWeights:
 
     @staticmethod
     def from_fp8(
-        values: Tensor, scales: Tensor, *, block: tuple[int, int] = (128, 128), quantize_input: InputRounding = False
+        values: Tensor,
+        scales: Tensor,
+        *,
+        block: tuple[int, int] = (128, 128),
+        parts: int = 1,
+        quantize_input: InputRounding = False,
     ) -> QuantizedWeights:
         """Take block FP8, as Qwen3 and DeepSeek ship it.
 
@@ -117,22 +127,31 @@ class QuantizedWeights:
             values: float8_e4m3fn `[experts, out, in]`.
             scales: `[experts, ceil(out / block[0]), ceil(in / block[1])]`: factors, as floats or E8M0.
             block: The outputs and the inputs that share a scale.
+            parts: The equal runs of outputs that were quantised apart, such as the gate and the linear half. Each has
+                its own blocks, so `scales` has `parts * ceil(out / parts / block[0])` rows, and may be copied.
             quantize_input: Round the rows to e4m3, with a scale for every `block[1]` columns. With "e8m0", those
-                scales are rounded up to a power of two. The backward pass goes straight through the rounding.
+                scales are rounded up to a power of two. With "token", a row has one scale. The backward pass goes
+                straight through the rounding.
         """
-        scheme = _scheme("fp8", block, quantize_input)
-        return _checked("values", values, _as_bytes(scales, torch.float8_e8m0fnu), None, scheme)
+        scales, block = _as_bytes(scales, torch.float8_e8m0fnu), _block(block)
+        if (parts := _size("parts", parts)) > 1:
+            scales, block = FP8.join_parts(values, scales, block, parts)
+        return _checked("values", values, scales, None, _scheme("fp8", block, quantize_input))
 
     @staticmethod
-    def from_int4(packed: Tensor, scales: Tensor, *, zero_points: Tensor | None = None) -> QuantizedWeights:
+    def from_int4(
+        packed: Tensor, scales: Tensor, *, zero_points: Tensor | None = None, quantize_input: InputRounding = False
+    ) -> QuantizedWeights:
         """Take int4, as compressed-tensors packs it.
 
         Args:
             packed: int32 `[experts, out, in / 8]`, low nibble first, each stored plus 8.
             scales: `[experts, out, groups]`, for equal groups of a multiple of 8 inputs.
             zero_points: int32 `[experts, ceil(out / 8), groups]`, packed in the same way along the outputs.
+            quantize_input: As in `from_fp8`, with a scale for every 128 columns.
         """
-        return _checked("packed", packed, scales, zero_points, _grouped_scheme("int4", "packed", packed, scales, False))
+        scheme = _grouped_scheme("int4", "packed", packed, scales, quantize_input)
+        return _checked("packed", packed, scales, zero_points, scheme)
 
     @staticmethod
     def from_int8(values: Tensor, scales: Tensor, *, zero_points: Tensor | None = None) -> QuantizedWeights:
@@ -235,7 +254,7 @@ def quantize(
         block: For "fp8": the outputs and the inputs that share a scale, by default (128, 128).
         group_size: The inputs that share a scale. For "int4" a multiple of 8, by default 32. For "int8" by default all.
         zero_points: For "int4" and "int8": give each group a zero point.
-        quantize_input: For "fp8" and "mxfp4": as in `QuantizedWeights.from_fp8`.
+        quantize_input: For "fp8", "mxfp4" and "int4": as in `QuantizedWeights.from_fp8`.
 
     >>> quantize(torch.randn(4, 64, 16), "mxfp4")
     QuantizedWeights('mxfp4 1x32', shape=[4, 64, 16], device='cpu')

@@ -51,6 +51,12 @@ def any_bytes(name, n_experts, n_in, n_out):
     """Each tensor fills its storage, so that the interpreter sees any access past it."""
     if name == "mxfp4":
         return QuantizedWeights.from_mxfp4(*[random_bytes(n_experts, n_out, n_in // n) for n in (2, 32)])
+    if name == "nvfp4":
+        scales = random_bytes(n_experts, n_out, n_in // 16, dtype=torch.float8_e4m3fn)
+        return QuantizedWeights.from_nvfp4(random_bytes(n_experts, n_out, n_in // 2), scales, torch.randn(n_experts, 3))
+    if name == "int8_zero_points":
+        values, zero_points = (random_bytes(n_experts, n_out, n, dtype=torch.int8) for n in (n_in, 4))
+        return QuantizedWeights.from_int8(values, torch.randn(n_experts, n_out, 4), zero_points=zero_points)
     if name == "fp8":
         values = random_bytes(n_experts, n_in, n_out, dtype=torch.float8_e4m3fn).mT
         return QuantizedWeights.from_fp8(values, random_bytes(n_experts, -(-n_out // 8), -(-n_in // 40)), block=(8, 40))
@@ -116,6 +122,16 @@ def test_every_value_is_rounded_as_on_the_pytorch_path(kernels, scheme, dtype):
     torch.testing.assert_close(got.cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("scheme", ["int4 1x32 e4m3 token", "fp8 8x9000 e4m3 9000 e8m0"])
+def test_blocks_too_wide_for_registers_and_the_end_of_float16(kernels, scheme):
+    x = (torch.randn(4, 20000) * torch.logspace(-3, 3, 20000)).half()
+    x[1, 8500], x[2, -1] = -65504, torch.inf
+    got = rounding.round_rows(x.to(kernels.device), format_for(scheme))
+    expected = weights.round_rows(x, format_for(scheme)).clamp(-65504, 65504).half()
+    torch.testing.assert_close(got.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_layer_is_replayed_for_other_tensors_and_token_counts(kernels, played):
     for n_tokens in (5, 7):
         x, routing_weights, w_up, w_down, *_ = layer_inputs(kernels.device, torch.bfloat16, n_tokens, 2, 2, 32, 32)
@@ -124,6 +140,18 @@ def test_a_layer_is_replayed_for_other_tensors_and_token_counts(kernels, played)
         assert_same_bits(outputs_and_gradients, layer, [x, routing_weights], x)
         assert_same_bits(layer, x, routing_weights)
     assert len(played) == 3
+
+
+def test_a_plan_serves_only_its_number_of_factors(kernels, played):
+    w, x = any_bytes("nvfp4", 2, 96, 21).to(kernels.device), torch.eye(96, device=kernels.device).bfloat16()
+    metadata = make_ragged_tensor_metadata(kernels.tensor([0, 96]), 96)
+    for n_parts in (3, 1):
+        its = QuantizedWeights.from_nvfp4(w.values, w.scales, w.factors[:, :n_parts])
+        for _ in range(2):
+            got, expected = ragged_matmul(x, its, metadata), its.dequantize(torch.bfloat16)[1]
+            is_finite = expected.isfinite().all(0)
+            assert torch.equal(got[:, is_finite], expected[:, is_finite])
+    assert len(played) == 2
 
 
 def test_unpacking_is_replayed_for_other_tensors_and_rows(kernels, played):

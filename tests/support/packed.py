@@ -13,10 +13,13 @@ SCHEMES = {
     "fp8": ("fp8", {"block": (48, 64)}),
     "int4": ("int4", {"group_size": 16}),
     "int4_zero_points": ("int4", {"zero_points": True}),
+    "nvfp4": ("nvfp4", {}),
+    "int8_zero_points": ("int8", {"group_size": 32, "zero_points": True}),
 }
 ROUNDING_SCHEMES = {
     "fp8_rounded": ("fp8", {"block": (32, 64), "quantize_input": True}),
     "mxfp4_rounded": ("mxfp4", {"quantize_input": "e8m0"}),
+    "int4_by_token": ("int4", {"quantize_input": "token"}),
 }
 
 
@@ -44,7 +47,7 @@ def dequantized(layer, w_up, w_down):
 def by_definition(w, block):
     """`[experts, in, out]` in float64."""
     values = (w.values.double() if w.format == "fp8" else w.values).tolist()
-    scales, zero_points = w.scales.tolist(), None if w.zero_points is None else w.zero_points.tolist()
+    scales, zero_points = w.scales.double().tolist(), None if w.zero_points is None else w.zero_points.tolist()
 
     def weight(expert, i, o):
         scale = scales[expert][o // block[0]][i // block[1]]
@@ -52,7 +55,13 @@ def by_definition(w, block):
             scale = math.nan if scale == 255 else 2.0 ** (scale - 127)
         if w.format == "fp8":
             return values[expert][o][i] * scale
-        if w.format == "mxfp4":
+        if w.format == "int8":
+            return (
+                values[expert][o][i] - (0 if zero_points is None else zero_points[expert][o][i // block[1]])
+            ) * scale
+        if w.format == "nvfp4":
+            scale *= w.factors[expert, o * w.factors.shape[1] // w.shape[2]].item()
+        if w.format in ("mxfp4", "nvfp4"):
             code = values[expert][o][i // 2] >> 4 * (i % 2) & 15
             return (-1) ** (code // 8) * E2M1[code % 8] * scale
         zero = 8 if zero_points is None else zero_points[expert][o // 8][i // block[1]] >> 4 * (o % 8) & 15

@@ -26,6 +26,10 @@ def again(w):
     """The same weights from their constructor."""
     if w.format == "mxfp4":
         return QuantizedWeights.from_mxfp4(w.values.unflatten(2, (-1, 16)), w.scales)
+    if w.format == "nvfp4":
+        return QuantizedWeights.from_nvfp4(w.values, w.scales, w.factors[:, 0])
+    if w.format == "int8":
+        return QuantizedWeights.from_int8(w.values, w.scales, zero_points=w.zero_points)
     if w.format == "fp8":
         return QuantizedWeights.from_fp8(w.values, w.scales, block=(32, 64), quantize_input=True)
     return QuantizedWeights.from_int4(w.values, w.scales, zero_points=w.zero_points)
@@ -61,6 +65,7 @@ CASES = [
     ("attribute", "fp8_rounded", "dense"),
     ("inside", "mxfp4", "int4_zero_points"),
     ("inside", "fp8_rounded", "fp8_rounded"),
+    ("inside", "nvfp4", "int8_zero_points"),
 ]
 
 
@@ -80,7 +85,7 @@ def test_a_callable_activation_and_another_scheme_of_the_same_shapes(device):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize(("place", "up", "down"), CASES)
+@pytest.mark.parametrize(("place", "up", "down"), [*CASES, ("input", "nvfp4", "int4_by_token")])
 def test_export_save_and_load(device, place, up, down, strict):
     module, file = Experts(*matrices(device, up, down), place), io.BytesIO()
     inputs, shapes, n_tokens = tokens(device, 5), torch.export.ShapesCollection(), torch.export.Dim("tokens")

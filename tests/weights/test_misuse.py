@@ -7,7 +7,19 @@ from safe_ragged import MoE
 
 
 @pytest.mark.parametrize(
-    "scheme", ["mxfp4 1x64", "int4 2x32", "int4 1x4", "int4 1x32 e4m3 32", "fp8 0x32", "fp8 1x32 e5m2", "nf4 1x32", ""]
+    "scheme",
+    [
+        "mxfp4 1x64",
+        "int4 2x32",
+        "int4 1x4",
+        "int8 1x32 e4m3 32",
+        "nvfp4 1x32",
+        "fp8 tokenx32",
+        "fp8 0x32",
+        "fp8 1x32 e5m2",
+        "nf4 1x32",
+        "",
+    ],
 )
 def test_a_state_dict_with_an_unknown_scheme(scheme):
     layer = MoE(64, 32, 2, 2).quantize("mxfp4")

@@ -9,7 +9,7 @@ from safe_ragged import QuantizedWeights, make_ragged_tensor_metadata, moe_exper
 from tests.support import oracle
 from tests.support.accuracy import assert_as_accurate_as_pytorch, error, outputs_and_gradients
 from tests.support.layers import ACTIVATIONS, layer_inputs, loop, ours
-from tests.support.packed import SCHEMES, around, dequantized, packed, rounded_rows
+from tests.support.packed import around, dequantized, packed, rounded_rows
 
 FP8 = torch.float8_e4m3fn
 
@@ -42,6 +42,18 @@ def test_the_layer_gives_what_the_dequantised_matrices_give(target, name, up, do
     assert_as_accurate_as_pytorch(layer, expected, [x, weights, *biases])
 
 
+def test_nvfp4_halves_with_factors_that_float16_could_not_hold(target):
+    """The factor of the linear half is subnormal there, and without it the product would overflow."""
+    ids = torch.randint(0, 3, (24, 2), device=target.device)
+    x, weights, w_up, w_down, *biases = layer_inputs(target.device, torch.float16, 24, 2, 3, 96, 32)
+    halves = [quantize(half.float() * size, "nvfp4") for half, size in zip(w_up.chunk(2, 2), (1, 0.01), strict=True)]
+    parts = (torch.cat([getattr(half, name) for half in halves], 1) for name in ("values", "scales", "factors"))
+    matrices = QuantizedWeights.from_nvfp4(*parts), quantize(w_down, "int8")
+    assert torch.equal(matrices[0].dequantize(), torch.cat([half.dequantize() for half in halves], 2))
+    layers = around(ours(ids), *matrices), dequantized(loop(ids), *matrices)
+    assert_as_accurate_as_pytorch(*layers, [64 * x, weights, *biases])
+
+
 @pytest.mark.parametrize("dense", [0, 1])
 def test_a_dense_matrix_trains_beside_a_packed_one(target, dense):
     ids = torch.randint(0, 4, (20, 2), device=target.device)
@@ -54,7 +66,7 @@ def test_a_dense_matrix_trains_beside_a_packed_one(target, dense):
     )
 
 
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("name", ["mxfp4", "fp8", "int4", "int4_zero_points"])
 def test_the_ragged_matmul_with_a_gather_and_rows_in_no_slice(target, name):
     x, w, bias = (torch.randn(shape, device=target.device).half() for shape in ((9, 96), (3, 96, 52), (3, 52)))
     w, gather = packed(w, name), torch.randint(9, (24,), device=target.device)
@@ -69,7 +81,10 @@ def test_the_ragged_matmul_with_a_gather_and_rows_in_no_slice(target, name):
     assert_as_accurate_as_pytorch(run, plain, [x, bias])
 
 
-@pytest.mark.parametrize(("name", "rounding"), [("fp8_rounded", (64, False)), ("mxfp4_rounded", (128, True))])
+@pytest.mark.parametrize(
+    ("name", "rounding"),
+    [("fp8_rounded", (64, False)), ("mxfp4_rounded", (128, True)), ("int4_by_token", (160, False))],
+)
 def test_rows_are_rounded_and_the_gradient_goes_straight_through(target, name, rounding):
     x = (torch.randn(20, 160) * torch.logspace(-2, 1, 160)).to(target.device, torch.bfloat16)
     w, grad = packed(torch.randn(1, 160, 40), name).to(target.device), torch.randn(20, 40, device=target.device)

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from ...checks import check_devices, check_size, check_tensor
 
+WHOLE_ROW = 2**31
+"""The `input_block` of rows that have one scale each. No row is as wide."""
+
 
 class Packed(NamedTuple):
     """The tensors of a packed matrix."""

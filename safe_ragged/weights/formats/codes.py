@@ -71,7 +71,11 @@ def round_to_integers(blocks: Tensor, bits: int, with_zero_points: bool, dtype: 
     if with_zero_points:  # `minimum` keeps the NaN
         high, low = blocks.amax(3, True).clamp(min=0).minimum(high), blocks.amin(3, True).clamp(max=0)
     dtype = dtype if dtype in FLOATS else torch.float32
-    scales = (high / top - low / top).to(dtype).clamp(min=torch.finfo(dtype).tiny * torch.finfo(dtype).eps)
+    exact, tiny = high / top - low / top, torch.finfo(dtype).tiny
+    # A subnormal scale has few digits. Rounded down, it would clip the ends of its block by several steps.
+    step = tiny * torch.finfo(dtype).eps
+    scales = exact.to(dtype)
+    scales = torch.where((scales < exact) & (scales < tiny), scales + step, scales).clamp(min=step)
     middle = torch.full_like(low, 2 ** (bits - 1))
     zeros = (-low / scales).nan_to_num(0).round().clamp(0, top) if with_zero_points else middle
     return Rounded(((blocks / scales).nan_to_num(0).round() + zeros).clamp(0, top), scales, zeros)

@@ -1,9 +1,12 @@
 """FP8: e4m3 values, and a float or E8M0 factor for each block. The last blocks may be partial."""
 
+import math
+
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from ...checks import FLOATS
+from ...checks import FLOATS, check_size, check_tensor
 from .base import Format, Packed
 from .blocks import from_blocks, to_blocks
 from .codes import round_to_e4m3, scale_value
@@ -21,6 +24,25 @@ class FP8(Format):
     @classmethod
     def input_block_for(cls, block: tuple[int, int]) -> int:
         return block[1]
+
+    @classmethod
+    def join_parts(
+        cls, values: Tensor, scales: Tensor, block: tuple[int, int], parts: int
+    ) -> tuple[Tensor, tuple[int, int]]:
+        """From blocks that start anew in each part of the outputs to the scales and block of one grid through all."""
+        check_tensor("values", values, ("experts", "out", "in"), (cls.value_dtype,))
+        check_tensor("scales", scales, ("experts", "blocks of out", "blocks of in"), cls.scale_dtypes)
+        n_out = int(guard_scalar(values.shape[1]))
+        if n_out == 0 or n_out % parts != 0:
+            raise ValueError(f"parts: expected equal runs of the {n_out} outputs, got {parts}")
+        length = n_out // parts
+        height = min(block[0], length)
+        n_blocks, common = (length + height - 1) // height, math.gcd(length, height)
+        check_size("scales", scales, 1, parts * n_blocks, "one for each block of outputs in each part")
+        if common != height:
+            outputs = torch.arange(0, n_out, common, device=scales.device)
+            scales = scales.index_select(1, outputs // length * n_blocks + outputs % length // height)
+        return scales, (common, block[1])
 
     def unpack(self, values: Tensor, scales: Tensor, extra: Tensor | None) -> Tensor:
         return from_blocks(to_blocks(values, self.block) * scale_value(scales)[:, None, :, None], values)

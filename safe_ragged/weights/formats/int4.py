@@ -17,7 +17,7 @@ class Int4(Format):
     scale_dtypes = FLOATS
     per_value = 8
     extra = "zero_points"
-    options = ("group_size", "zero_points")
+    options = ("group_size", "zero_points", "quantize_input")
     default_block = (1, 32)
 
     def is_valid(self) -> bool:
