@@ -18,7 +18,7 @@ from safe_ragged import MoE
         "fp8 0x32",
         "fp8 1x32 e5m2",
         "nf4 1x32",
-        "",
+        " ",
     ],
 )
 def test_a_state_dict_with_an_unknown_scheme(scheme):
