@@ -59,6 +59,7 @@ class Routed:
     """`[experts]`: the tokens that each expert got."""
     sigmoid: bool = False
     """Whether the scores are sigmoids, and no softmax."""
+    _is_cut_off = False  # no field: true if it was made in the pass that a reentrant checkpoint does not record
 
     def balance_loss(self, *, counts: Tensor | None = None, group: ProcessGroup | None = None) -> Tensor:
         """The Switch Transformer's loss, which is 1 for an even load.
@@ -78,6 +79,11 @@ class Routed:
 
     def _terms(self, counts: Tensor | None, group: ProcessGroup | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The logits as a matrix, its rows that count, the whole batch's counts, and one token's part in a mean."""
+        if self._is_cut_off and torch.is_grad_enabled():
+            raise RuntimeError(
+                "routed: expected logits with a gradient, got ones from inside a reentrant checkpoint. Take the loss "
+                "in the checkpointed function, pass use_reentrant=False, or, for its value alone, use torch.no_grad()"
+            )
         n_experts, k = self.logits.shape[-1], self.expert_ids.shape[-1]
         check_tensor("expert_ids", self.expert_ids, [*["tokens"] * (self.logits.dim() - 1), "k"], INTEGERS)
         for dim in range(self.logits.dim() - 1):

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from .activations import Activation
+from .agreement import Call, check_same_call, check_same_layer
 from .combine import combine, spread
-from .dispatch import autocast
+from .dispatch import autocast, needs_grad
 from .layer import MoE, WideLinear
 from .moe import moe_experts
 from .routing import Routing, route
+from .sharding import reset_linear
 from .torch_private import all_to_all
 
 __all__ = ["shard_experts"]
@@ -55,6 +56,9 @@ class _ReplicatedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return WideLinear.apply_to(input, _local(self.weight), _local(self.bias))
 
+    def reset_parameters(self) -> None:
+        reset_linear(self)
+
 
 def _send(rows: Tensor, n_sent: list[int], n_received: list[int], mesh: DeviceMesh) -> Tensor:
     """PyTorch's differentiable all-to-all has no kernel under `inference_mode`."""
@@ -65,43 +69,87 @@ def _send(rows: Tensor, n_sent: list[int], n_received: list[int], mesh: DeviceMe
     return out
 
 
+def _join_backward(x: Tensor, trained: list[nn.Parameter], never: Tensor) -> Tensor:
+    """`x`, made to require a gradient, so that this rank joins the exchange of the other ranks' gradients.
+
+    Neither `autograd.grad` nor a compiler can drop that exchange if it leads to a parameter. `never` is false, which
+    only the data shows, so the parameter gets exactly 0 from it.
+    """
+    if not trained:
+        return x if x.requires_grad else x.detach().requires_grad_()
+    smallest: Any = trained[0]
+    for parameter in trained:
+        smallest = parameter if parameter.numel() < smallest.numel() else smallest
+    return torch.where(never, smallest.to_local().flatten()[0].to(x.dtype), x)
+
+
+class _Arrived(NamedTuple):
+    counts: Tensor
+    """`[ranks * local experts]`: the rows that each rank has for each of this one's experts."""
+    n_sent: list[int]
+    """The rows for each rank."""
+    n_received: list[int]
+    highest: Call
+    differences: Call
+
+
 @dataclass
 class _Exchange:
     """`moe_experts`, for matrices that are sharded over `mesh`. Every rank must call it, even without tokens."""
 
     mesh: DeviceMesh
+    number: Tensor | int = 0
+    """Tells this layer from others. One that an older release pickled has none."""
 
-    def __call__(
-        self,
-        x: Tensor,
-        expert_ids: Tensor,
-        weights: Tensor,
-        w_up: Tensor,
-        w_down: Tensor,
-        *,
-        b_up: Tensor | None,
-        b_down: Tensor | None,
-        activation: Activation,
-    ) -> Tensor:
-        n_experts, n_ranks = w_up.shape[0], self.mesh.size()
-        n_local = n_experts // n_ranks
-        # A rank holds consecutive experts, so rows that are sorted by expert are sorted by rank.
-        routing = route(expert_ids, n_experts)
-        sent = routing.metadata.slice_sizes.long()
-        received = _send(sent, [n_local] * n_ranks, [n_local] * n_ranks, self.mesh)
+    def _swap_counts(self, sent: Tensor, call: Call) -> _Arrived:
+        """Send each rank the counts of its experts, and `call`."""
+        n_ranks, n_fields = self.mesh.size(), len(call)
+        sent, ones = sent.view(n_ranks, -1), sent.new_ones((n_ranks, 1))
+        # Made on the device, since a copy from the host would wait for it.
+        message = torch.cat([sent, *[ones * field for field in call]], 1)
+        arrived = _send(message, [1] * n_ranks, [1] * n_ranks, self.mesh)
+        counts, calls = arrived[:, :-n_fields], arrived[:, -n_fields:]
+        highest = calls.amax(0)
         # The one place where the host waits: the collective takes its sizes as numbers.
-        n_sent, n_received = torch.stack([sent, received]).view(2, n_ranks, n_local).sum(2).tolist()
+        numbers = torch.cat([highest, highest - calls.amin(0), sent.sum(1), counts.sum(1)]).tolist()
+        fields, sizes = numbers[: 2 * n_fields], numbers[2 * n_fields :]
+        return _Arrived(
+            counts.flatten(), sizes[:n_ranks], sizes[n_ranks:], Call(*fields[:n_fields]), Call(*fields[n_fields:])
+        )
+
+    def abandon(self, layer: MoE) -> None:
+        """Tell the ranks that wait for this one's counts that it has refused its arguments."""
+        if not torch.compiler.is_compiling():
+            counts = torch.zeros(layer.n_experts, dtype=torch.int64, device=self.mesh.device_type)
+            self._swap_counts(counts, Call(failed=1))
+
+    def __call__(self, layer: MoE, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        x, n_local = autocast(x)[0], layer.n_experts // self.mesh.size()
+        w_up, w_down, b_up, b_down = [_local(getattr(layer, name)) for name in _EXPERTS]
+        trained = [parameter for parameter in layer.parameters() if needs_grad(parameter)]
+        # A graph cannot ask the other ranks whether it has to join in, so it does whenever it can.
+        is_compiled = torch.compiler.is_compiling()
+        wants = needs_grad(x) or (is_compiled and len(trained) > 0)
+        refuses = not wants and (is_compiled or not torch.is_grad_enabled())
+
+        # A rank holds consecutive experts, so rows that are sorted by expert are sorted by rank.
+        routing = route(expert_ids, layer.n_experts)
+        sent = routing.metadata.slice_sizes.long()
+        call = Call.of(layer, self.number, x.dtype, wants, refuses)
+        received, n_sent, n_received, highest, differences = self._swap_counts(sent, call)
+        check_same_call(highest, differences, x.dtype)
         for size in (*n_sent, *n_received):
             torch._check(size >= 0)
+        if wants != needs_grad(x) or (not is_compiled and differences.wants_gradient):
+            x = _join_backward(x, trained, received[0] < 0)
 
         slots, tokens = routing.scatter_indx.narrow(0, 0, sum(n_sent)), routing.gather_indx.narrow(0, 0, sum(n_sent))
         routing = Routing(routing.metadata, slots, tokens, routing.row_indx)
-        rows = _send(spread(autocast(x)[0], routing), n_sent, n_received, self.mesh)
+        rows = _send(spread(x, routing), n_sent, n_received, self.mesh)
         ids = torch.repeat_interleave(received, output_size=sum(n_received))[:, None] % n_local
         rows = moe_experts(
-            rows, ids, rows.new_ones(ids.shape), _local(w_up), _local(w_down),
-            b_up=_local(b_up), b_down=_local(b_down), activation=activation,
-        )  # fmt: skip
+            rows, ids, rows.new_ones(ids.shape), w_up, w_down, b_up=b_up, b_down=b_down, activation=layer.activation
+        )
         return combine(_send(rows, n_received, n_sent, self.mesh), weights, routing)
 
 
@@ -113,14 +161,16 @@ def shard_experts(layer: MoE, mesh: DeviceMesh) -> MoE:
     before `fully_shard`, and before you make the optimizer.
 
     Args:
-        layer: A `MoE` whose experts are not quantised. It may be on the meta device.
+        layer: A `MoE` whose experts are not quantised. It may be on the meta device. Every rank passes one with
+            the same options, shapes and dtypes.
         mesh: One dimension, whose size divides the expert count.
     """
     if not isinstance(layer, MoE):
         raise TypeError(f"layer: expected a MoE, got {type(layer).__name__}")
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh: expected a DeviceMesh, got {type(mesh).__name__}")
-    if mesh.ndim != 1 or layer.n_experts % mesh.size():
+    number = check_same_layer(layer, mesh) if mesh.ndim == 1 else None  # first, so that all ranks raise what follows
+    if number is None or layer.n_experts % mesh.size():
         raise ValueError(
             f"mesh: expected one dimension whose size divides the {layer.n_experts} experts, got {list(mesh.shape)}"
         )
@@ -141,5 +191,5 @@ def shard_experts(layer: MoE, mesh: DeviceMesh) -> MoE:
             module.__class__ = _ReplicatedLinear
     if layer.choice_bias is not None:
         layer.choice_bias = distribute_tensor(layer.choice_bias, mesh, [Replicate()]).to_local()
-    layer.exchange = _Exchange(mesh)
+    layer.exchange = _Exchange(mesh, torch.tensor(number, device=mesh.device_type))
     return layer

@@ -20,10 +20,14 @@ from .invariance import invariant_linear
 from .moe import moe_experts
 from .reference.gates import apply_gate
 from .routing import GroupScore, Score, check_groups_and_scale, check_score, choose_experts, route
+from .sharding import draw_uniform, groups_beyond, is_sharded, reset_linear
+from .torch_private import is_in_autograd_function
 from .weights import QuantizableExperts, QuantizedWeights
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+    from .distributed import _Exchange
 
 
 def _is_float32(router: nn.Module) -> bool:
@@ -78,7 +82,7 @@ class MoE(QuantizableExperts):
     router_dtype: torch.dtype | None = None
     shared_inner: int = 0
     batch_invariant: bool = False
-    exchange: Callable[..., Tensor] | None = None
+    exchange: _Exchange | None = None
     """What stands in for `moe_experts` after `shard_experts`."""
 
     def __init__(
@@ -140,11 +144,17 @@ class MoE(QuantizableExperts):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Initialise each expert as `nn.Linear` would. The router and the shared expert reset themselves."""
+        """Initialise each expert as `nn.Linear` would. The router and the shared expert reset themselves.
+
+        On a sharded layer it resets those too, and all ranks must call it. They may be seeded in any way.
+        """
         for fan_in, parameters in ((self.hidden, (self.w_up, self.b_up)), (self.inner, (self.w_down, self.b_down))):
             for parameter in parameters:
                 if isinstance(parameter, Tensor):
-                    nn.init.uniform_(parameter, -(fan_in**-0.5), fan_in**-0.5)
+                    draw_uniform(parameter, fan_in**-0.5)
+        for child in self.children():
+            if isinstance(child, nn.Linear) and is_sharded(child.weight):
+                reset_linear(child)
         if self.choice_bias is not None:
             nn.init.zeros_(self.choice_bias)  # transformers makes `nn.init` spare what it has loaded
 
@@ -176,12 +186,17 @@ class MoE(QuantizableExperts):
             return_routed: Also return a `Routed`, which has the logits, the experts' load and the losses on them.
         """
         w_up, choice_bias = self.w_up, self.choice_bias
-        self._check(x, w_up, choice_bias)
-        if return_router_logits and return_routed:
-            raise ValueError("return_router_logits: expected False with return_routed, which has the logits, got True")
+        try:
+            self._check(x, w_up, choice_bias)
+            if return_router_logits and return_routed:
+                raise ValueError("return_router_logits: expected False with return_routed, which has them, got True")
+            mask = None if mask is None else check_mask(mask, x)
+        except (TypeError, ValueError):
+            if self.exchange is not None:
+                self.exchange.abandon(self)
+            raise
         tokens = x if x.dim() == 2 else x.reshape(-1, self.hidden)
         if mask is not None:
-            mask = check_mask(mask, x)
             tokens = torch.where(mask, tokens, 0)
         logits = shaped_logits = self._logits(tokens)
         if return_router_logits or return_routed:
@@ -195,24 +210,22 @@ class MoE(QuantizableExperts):
         )  # fmt: skip
         if mask is not None:
             expert_ids = torch.where(mask, expert_ids, -1)
-        experts: Any = moe_experts if self.exchange is None else self.exchange
-        out = experts(
-            tokens,
-            expert_ids,
-            weights,
-            w_up,
-            self.w_down,
-            b_up=self.b_up,
-            b_down=self.b_down,
-            activation=self.activation,
-            **({"batch_invariant": True} if self.batch_invariant else {}),
-        )
+        if self.exchange is None:
+            out = moe_experts(
+                tokens, expert_ids, weights, w_up, self.w_down, b_up=self.b_up, b_down=self.b_down,
+                activation=self.activation, batch_invariant=self.batch_invariant,
+            )  # fmt: skip
+        else:
+            out = self.exchange(self, tokens, expert_ids, weights)
         if self.shared_inner:
             out = out + self._shared(tokens, mask)
         out = own_shape(out, x.shape)
         if return_routed:
             counts = route(expert_ids, self.n_experts).metadata.slice_sizes.long()
-            return out, Routed(shaped_logits, expert_ids.view(*x.shape[:-1], self.k), counts, self.score == "sigmoid")
+            routed = Routed(shaped_logits, expert_ids.view(*x.shape[:-1], self.k), counts, self.score == "sigmoid")
+            if is_in_autograd_function() and not shaped_logits.requires_grad:
+                routed._is_cut_off = True
+            return out, routed
         return (out, shaped_logits) if return_router_logits else out
 
     def _check(self, x: Tensor, w_up: Tensor | QuantizedWeights, choice_bias: Tensor | None) -> None:
@@ -236,8 +249,13 @@ class MoE(QuantizableExperts):
             )
         if self.batch_invariant:
             for name in ("router", "shared_up", "shared_down") if self.shared_inner else ("router",):
-                if type(getattr(self, name)) not in (nn.Linear, WideLinear):
+                linear = getattr(self, name)
+                if type(linear) not in (nn.Linear, WideLinear):
                     raise ValueError(f"batch_invariant: expected a plain linear map as {name}, and no shard_experts")
+                if linear._forward_pre_hooks or linear._forward_hooks:
+                    raise ValueError(
+                        f"batch_invariant: expected no forward hook on {name}, which is not called, got one"
+                    )
 
     def _dtype_if_packed(self, x: Tensor) -> torch.dtype:
         """Packed matrices serve any dtype, but the layer's plain linear maps may not."""
@@ -291,7 +309,8 @@ class MoE(QuantizableExperts):
         Args:
             counts: `[n_experts]`: `Routed.counts`, summed over the step's micro-batches.
             rate: The size of the move.
-            group: Sum `counts` over this process group, so that all of its ranks keep the same bias.
+            group: Sum `counts` over this process group, so that all of its ranks keep the same bias. On a sharded layer
+                they are summed over its mesh in any case, so all of those ranks must call this.
         """
         bias = self.choice_bias
         if bias is None or bias.dtype.itemsize < 4:
@@ -300,6 +319,9 @@ class MoE(QuantizableExperts):
         if not 0 <= rate < 1e38:
             raise ValueError(f"rate: expected a finite number of at least 0, got {rate}")
         total = sum_over(group, check_counts(counts, self.n_experts, bias))
+        # A rank's counts may be summed more than once, but then all are, which changes no sign.
+        for other in groups_beyond(group, self):
+            total = sum_over(other, total)
         bias += rate * (total.sum() - self.n_experts * total).sign()
 
     def extra_repr(self) -> str:

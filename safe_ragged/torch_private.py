@@ -83,6 +83,13 @@ def may_have_tangents() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
+def is_in_autograd_function() -> bool:
+    """Whether this is known to be an `autograd.Function`'s forward pass, which alone turns forward mode off too."""
+    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+        return False
+    return not getattr(torch._C, "_is_fwd_grad_enabled", lambda: True)()
+
+
 shown_functions: list[Any] = []
 
 

@@ -75,7 +75,7 @@ class _StoredLabel(Tensor):
     `torch.distributed.checkpoint` loads by `detach().copy_()` into a `state_dict`, and never calls the module.
     """
 
-    __torch_function__ = nn.Parameter.__torch_function__  # type: ignore[assignment]
+    __torch_function__ = nn.Parameter.__torch_function__
 
     def detach(self) -> Tensor:
         return self

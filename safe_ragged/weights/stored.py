@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import FLOATS
+from ..sharding import is_sharded
 from .label import PARTS, Label, check_same_format, tensors_of
 from .quantized import FormatName, QuantizedWeights, quantize
 
@@ -88,7 +89,7 @@ class QuantizableExperts(nn.Module):
 
     def _check_fits(self, name: str, w: QuantizedWeights, prefix: str = "") -> None:
         present = getattr(self, name)
-        if hasattr(present, "placements"):
+        if is_sharded(present):
             raise TypeError(f"{prefix}{name}: expected dense matrices for a sharded parameter, got {w}")
         if w.shape != present.shape:
             raise ValueError(f"{prefix}{name}: expected shape {list(present.shape)}, got {list(w.shape)}")

@@ -1,6 +1,7 @@
 """`MoE` as today's models are trained: float32 logits, a shared expert, padding, and balancing."""
 
 import copy
+import functools
 import io
 
 import pytest
@@ -215,3 +216,28 @@ def test_errors_name_the_argument():
     ):
         with pytest.raises(error, match=message):
             call()
+
+
+def test_a_loss_that_a_reentrant_checkpoint_cut_off_from_the_router_is_refused():
+    layer, x = MoE(8, 4, 4, 2), torch.randn(5, 8, requires_grad=True)
+    checkpoint = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=True)
+    expected = layer(x, return_routed=True)[1].balance_loss()
+    _, routed = checkpoint(lambda x: layer(x, return_routed=True), x)
+    for loss in routed.balance_loss, routed.z_loss:
+        with pytest.raises(RuntimeError, match="reentrant checkpoint"):
+            loss()
+    with torch.no_grad():
+        assert routed.balance_loss() == expected
+        _, routed = layer(x, return_routed=True)
+    assert routed.balance_loss() == expected
+    checkpoint(lambda x: layer(x, return_routed=True)[1].balance_loss(), x).backward()
+    torch.testing.assert_close(layer.router.weight.grad, torch.autograd.grad(expected, layer.router.weight)[0])
+
+
+@pytest.mark.parametrize("name", ["router", "shared_up", "shared_down"])
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_batch_invariance_refuses_a_hook_that_it_would_skip(name, register):
+    layer = MoE(8, 4, 4, 2, shared_inner=4, batch_invariant=True)
+    getattr(getattr(layer, name), register)(lambda *_: None)
+    with pytest.raises(ValueError, match=f"no forward hook on {name}"):
+        layer(torch.ones(3, 8))

@@ -37,10 +37,10 @@ def run_all_to_all(n_ranks, folder, subtests, *left_out, gpu=False):
 
 def test_all_to_all_over_four_and_two_processes_equals_one(tmp_path, subtests):
     """The two load the checkpoint that the four saved."""
-    run_all_to_all(4, tmp_path, subtests, "compiled", "load")
+    run_all_to_all(4, tmp_path, subtests, "compiled", "compiled_ranks_that_differ", "load")
     run_all_to_all(2, tmp_path, subtests, "save")
 
 
 @pytest.mark.gpu
 def test_all_to_all_over_nccl_with_one_rank(tmp_path, subtests):
-    run_all_to_all(1, tmp_path, subtests, "errors", gpu=True)
+    run_all_to_all(1, tmp_path, subtests, "errors", "compiled_ranks_that_differ", "ranks_that_disagree", gpu=True)
