@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import safe_ragged
-from safe_ragged import __main__ as command
+from safe_ragged import cli as command
+from safe_ragged.cli import check
 from tests.support import data
 from tests.support.manual import ROOT
 
@@ -58,7 +59,7 @@ def test_the_command_runs_on_the_real_counts(device, capsys):
     printed = capsys.readouterr().out
     rows = [line.split() for line in printed.split("\n\n")[1].splitlines()[1:-2]]
     counts = torch.bincount(data.real_routing("layer_2").flatten()).tolist()
-    assert list(command._REAL_SIZES) == counts and [int(row[1]) for row in rows] == counts[:4]
+    assert list(check._REAL_SIZES) == counts and [int(row[1]) for row in rows] == counts[:4]
     assert sum(len(line) // 81 + 1 for line in printed.splitlines()) < 24, "more than one screen of 80 by 24"
     assert ("Triton kernels" if device == "cuda" else "PyTorch path") in printed
     assert torch.__version__ in printed and "upstream: " in printed and "OK" in printed
@@ -68,8 +69,8 @@ def test_the_command_notices_a_wrong_result(monkeypatch, capsys):
     def wrong(sizes, rows):
         return safe_ragged.make_ragged_tensor_metadata(sizes, rows + 16)
 
-    monkeypatch.setattr(command, "make_ragged_tensor_metadata", wrong)
-    monkeypatch.setattr(command, "_compiler", lambda sizes: "eager")
+    monkeypatch.setattr(check, "make_ragged_tensor_metadata", wrong)
+    monkeypatch.setattr(check, "_compiler", lambda sizes: "eager")
     assert command.main(["1"] * 50) == 1
     assert capsys.readouterr().err.strip().endswith("differ from the definition: block_schedule_data")
 
