@@ -7,47 +7,14 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils import _pytree as pytree
 
-from ..checks import FLOATS, check_count, check_size, check_tensor
-from ..formats import MAX_ROWS
-from .formats import FORMATS, WHOLE_ROW, format_for, write_scheme
+from ..checks import FLOATS, check_size, check_tensor
+from .formats import FORMATS, format_for
 from .formats.fp8 import FP8
+from .schemes import InputRounding, check_block, constant_size, grouped_scheme, scheme_for
 
 FormatName = Literal["mxfp4", "nvfp4", "fp8", "int4", "int8"]
-InputRounding = bool | Literal["e8m0", "token"]
-
-
-def _size(name: str, value: Any) -> int:
-    """A size that a scheme spells out, and so a constant of the graph."""
-    return int(guard_scalar(check_count(name, value, 1, MAX_ROWS)))
-
-
-def _block(block: Any) -> tuple[int, int]:
-    if not isinstance(block, (tuple, list)) or len(block) != 2:
-        raise TypeError(f"block: expected a pair of sizes, (outputs, inputs), got {block!r}")
-    return _size("block[0]", block[0]), _size("block[1]", block[1])
-
-
-def _scheme(name: str, block: tuple[int, int], quantize_input: InputRounding) -> str:
-    if not isinstance(quantize_input, bool) and quantize_input not in ("e8m0", "token"):
-        raise ValueError(f"quantize_input: expected False, True, 'e8m0' or 'token', got {quantize_input!r}")
-    block = _block(block)
-    input_block = WHOLE_ROW if quantize_input == "token" else FORMATS[name].input_block_for(block)
-    return write_scheme(name, block, input_block if quantize_input else 0, quantize_input == "e8m0")
-
-
-def _grouped_scheme(name: str, values_name: str, values: Tensor, scales: Tensor, quantize_input: InputRounding) -> str:
-    """For a format whose scales, `[experts, out, groups]`, tell the size of its groups."""
-    kind = FORMATS[name]
-    check_tensor(values_name, values, ("experts", "out", "packed in"), (kind.value_dtype,))
-    check_tensor("scales", scales, ("experts", "out", "groups"), kind.scale_dtypes)
-    n_in, n_groups = values.shape[2] * kind.per_value, scales.shape[2]
-    if n_groups == 0 or n_in == 0 or values.shape[2] % n_groups != 0:
-        whole = f" of a multiple of {kind.per_value}" if kind.per_value > 1 else ""
-        raise ValueError(f"scales: expected equal groups{whole} of the {n_in} inputs, got {n_groups}")
-    return _scheme(name, (1, n_in // n_groups), quantize_input)
 
 
 def _as_bytes(tensor: Tensor, *dtypes: torch.dtype) -> Tensor:
@@ -95,7 +62,7 @@ class QuantizedWeights:
         if isinstance(blocks, Tensor) and blocks.dim() == 4:
             check_size("blocks", blocks, 3, 16, "the bytes of 32 weights")
             blocks = blocks.flatten(2)
-        scheme = _scheme("mxfp4", (1, 32), quantize_input)
+        scheme = scheme_for("mxfp4", (1, 32), quantize_input)
         return _checked("blocks", blocks, _as_bytes(scales, torch.float8_e8m0fnu), None, scheme)
 
     @staticmethod
@@ -110,7 +77,7 @@ class QuantizedWeights:
         """
         codes = _as_bytes(codes, torch.int8, torch.float4_e2m1fn_x2)
         factors = factors[:, None] if isinstance(factors, Tensor) and factors.dim() == 1 else factors
-        return _checked("codes", codes, scales, factors, _scheme("nvfp4", (1, 16), False))
+        return _checked("codes", codes, scales, factors, scheme_for("nvfp4", (1, 16), False))
 
     @staticmethod
     def from_fp8(
@@ -133,10 +100,10 @@ class QuantizedWeights:
                 scales are rounded up to a power of two. With "token", a row has one scale. The backward pass goes
                 straight through the rounding.
         """
-        scales, block = _as_bytes(scales, torch.float8_e8m0fnu), _block(block)
-        if (parts := _size("parts", parts)) > 1:
+        scales, block = _as_bytes(scales, torch.float8_e8m0fnu), check_block(block)
+        if (parts := constant_size("parts", parts)) > 1:
             scales, block = FP8.join_parts(values, scales, block, parts)
-        return _checked("values", values, scales, None, _scheme("fp8", block, quantize_input))
+        return _checked("values", values, scales, None, scheme_for("fp8", block, quantize_input))
 
     @staticmethod
     def from_int4(
@@ -150,7 +117,7 @@ class QuantizedWeights:
             zero_points: int32 `[experts, ceil(out / 8), groups]`, packed in the same way along the outputs.
             quantize_input: As in `from_fp8`, with a scale for every 128 columns.
         """
-        scheme = _grouped_scheme("int4", "packed", packed, scales, quantize_input)
+        scheme = grouped_scheme("int4", "packed", packed, scales, quantize_input)
         return _checked("packed", packed, scales, zero_points, scheme)
 
     @staticmethod
@@ -162,7 +129,7 @@ class QuantizedWeights:
             scales: `[experts, out, groups]`, for equal groups of inputs.
             zero_points: int8 `[experts, out, groups]`.
         """
-        return _checked("values", values, scales, zero_points, _grouped_scheme("int8", "values", values, scales, False))
+        return _checked("values", values, scales, zero_points, grouped_scheme("int8", "values", values, scales, False))
 
     @property
     def format(self) -> str:
@@ -274,12 +241,12 @@ def quantize(
     if w.numel() == 0:
         raise ValueError(f"w: expected at least one weight, got {list(w.shape)}")
     if group_size is not None:
-        block = 1, _size("group_size", group_size)
+        block = 1, constant_size("group_size", group_size)
         if block[1] % kind.per_value:
             raise ValueError(f"group_size: expected a multiple of {kind.per_value}, got {block[1]}")
     elif block is None:
         block = kind.default_block or (1, w.shape[1])
-    scheme = _scheme(format, block, quantize_input)
+    scheme = scheme_for(format, block, quantize_input)
     if not kind.has_partial_blocks and w.shape[1] % block[1]:
         raise ValueError(f"w: expected an input width that is a multiple of {block[1]}, got {list(w.shape)}")
 

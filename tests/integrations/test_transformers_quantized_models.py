@@ -19,6 +19,8 @@ register()
 FORMATS = [
     ("fp8", {}, 1.02),
     ("fp8", {"quantize_input": True}, 1.03),
+    ("int8", {}, 1.01),
+    ("nvfp4", {}, 1.15),
     ("int4", {}, 1.15),
     ("mxfp4", {}, 1.2),
 ]

@@ -37,7 +37,7 @@ def test_it_trains_around_its_frozen_matrices(target):
     torch.testing.assert_close(results(layer, torch.compile(layer, fullgraph=True, backend="aot_eager")), expected)
 
 
-@pytest.mark.parametrize("name", ["fp8", "int4_zero_points"])
+@pytest.mark.parametrize("name", ["fp8", "int4_zero_points", "nvfp4"])
 def test_a_cast_leaves_the_packed_tensors_and_a_move_takes_them(device, name):
     layer = quantized_layer("cpu", name)
     before = layer.w_up.dequantize()
@@ -70,9 +70,10 @@ def test_a_state_dict_of_the_same_format_is_copied_in_place():
     assert layer[0].w_up.values is values and torch.equal(values, source[0].w_up.values)
 
 
-def test_pickles_copies_and_exported_programs(device):
-    layer, x = quantized_layer(device, "fp8_rounded"), torch.randn(5, 64, device=device)
-    layer.w_down = quantize(layer.w_down.dequantize(), "int4")
+@pytest.mark.parametrize(("up", "down"), [("fp8_rounded", "int4"), ("nvfp4", "int8")])
+def test_pickles_copies_and_exported_programs(device, up, down):
+    layer, x = quantized_layer(device, up), torch.randn(5, 64, device=device)
+    layer.w_down = quantize(layer.w_down.dequantize(), down)
     pickled, exported = io.BytesIO(), io.BytesIO()
     torch.save(layer, pickled)
     torch.export.save(torch.export.export(layer, (x,)), exported)
@@ -82,6 +83,14 @@ def test_pickles_copies_and_exported_programs(device):
         torch.export.load(io.BytesIO(exported.getvalue())).module(),
     ):
         assert torch.equal(other(x), layer(x))
+
+
+def test_a_state_dict_with_the_wrong_third_tensor():
+    nvfp4, int4 = (quantized_layer("cpu", name).state_dict() for name in ("nvfp4", "int4"))
+    with pytest.raises(TypeError, match=r"w_up\.factors: expected a torch\.Tensor"):
+        dense_layer("cpu").load_state_dict({key: t for key, t in nvfp4.items() if key != "w_up.factors"}, strict=False)
+    with pytest.raises(ValueError, match=r"w_up\.factors: expected None for int4"):
+        dense_layer("cpu").load_state_dict(int4 | {"w_up.factors": nvfp4["w_up.factors"]}, strict=False)
 
 
 def test_errors():
