@@ -8,7 +8,7 @@ the format can only grow. It is a list of `[argument name, node]`, and a node is
     ["tuple", node...]   ["list", node...]    ["function", "module:name"]    ["dict", [key, node]...]
     ["object", "module:class", [field name, node]...]
 
-An "output" is a tensor that upstream writes to.
+An "output" is a tensor that upstream writes to. One more argument may hold upstream's global settings: see `settings`.
 """
 
 from __future__ import annotations

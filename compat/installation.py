@@ -14,6 +14,8 @@ from torch import Tensor
 
 from safe_ragged.dispatch import is_plain_eager
 
+from .settings import Setting
+
 PACKAGE = "triton_kernels"
 MAKE = "make_ragged_tensor_metadata"
 
@@ -72,6 +74,7 @@ class Installation:
         self.functions: dict[str, Callable[..., Any]] = {}
         """Upstream's own functions, taken before `patch` can rebind them."""
         self.signatures: dict[str, Signature] = {}
+        self.settings: dict[str, Setting] = {}
 
     def load(self) -> None:
         """Import the served functions, as far as they import."""

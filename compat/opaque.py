@@ -7,13 +7,14 @@ from torch import Tensor
 
 from safe_ragged.dispatch import needs_grad
 
+from . import settings
 from .description import Description
 from .installation import PACKAGE, Arguments, Installation
 
 
 def call(upstream: Installation, function: str, arguments: Arguments) -> list[Tensor]:
     """Run upstream's `function` inside the operator, fill the caller's buffers, and return the new tensors."""
-    described = Description(arguments)
+    described = Description(arguments | {settings.ARGUMENT: settings.of_this_moment(upstream.settings)})
     for path, tensor in zip(described.paths, described.tensors, strict=True):
         if needs_grad(tensor):
             raise NotImplementedError(

@@ -5,10 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, cast
+
+import torch
 
 from safe_ragged.metadata import remap_ragged_tensor_metadata
 
@@ -17,6 +21,7 @@ from .generations.release import Release
 from .installation import MAKE, PACKAGE
 from .metadata import make_ragged_tensor_metadata
 from .routing import topk
+from .settings import TraceableVariable
 from .wrappers import matmul, reduce, swiglu
 
 Function = Callable[..., Any]
@@ -26,9 +31,13 @@ _PUBLIC: dict[str, Function] = {
     for function in (make_ragged_tensor_metadata, remap_ragged_tensor_metadata, topk, matmul, reduce, swiglu)
 }
 
+_WRITES_TO_PADDING = "in a graph, this function of triton_kernels may write out of bounds"
+
 _patched: list[Release] = []
 _replaced: list[tuple[Any, str, Any, Any]] = []
 """The owner, name, former value and new value of each attribute that is rebound."""
+_TRACED_INSTEAD = "_torchdynamo_inline"
+"""The attribute of a function that holds another one, which Dynamo traces in its place."""
 _constructors: dict[type, Callable[..., None]] = {}
 
 
@@ -57,7 +66,7 @@ def _replacement(release: Release, name: str) -> Function:
         if tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY) == release.signatures[name].names:
             return _PUBLIC[name]
 
-    @functools.wraps(release.functions[name])
+    @functools.wraps(release.functions[name], updated=())
     def replacement(*args: Any, **kwargs: Any) -> Any:
         return release.serve(name, args, kwargs)
 
@@ -72,6 +81,9 @@ def _new_constructors(release: Release) -> dict[type, Callable[..., None]]:
             if _has_object_default(cls) and cls.__module__ == module.__name__:
                 constructors[cls] = cls.__init__
     return {cls: _traceable_constructor(cls, function) for cls, function in constructors.items()}
+
+
+_traceable_variable = functools.cache(TraceableVariable)  # compiled code guards on it too
 
 
 def _holders(functions: list[Function]) -> Iterator[tuple[ModuleType, str, Function]]:
@@ -108,10 +120,19 @@ def patch(package: str | ModuleType = PACKAGE) -> None:
             _rebind(module, attribute, _replacement(release, names[function]))
     for name in release.functions:  # in case another library has put its own function there
         _rebind(release.modules[release.served[name].module], name, _replacement(release, name))
+    for name, function in release.functions.items():  # for whoever holds it in a closure, an object or a default
+        vars(function)[_TRACED_INSTEAD] = _replacement(release, name)
     for cls, constructor in _new_constructors(release).items():
         _rebind(cls, "__init__", constructor)
+    for module, name in release.settings.values():
+        if isinstance(variable := getattr(module, name), ContextVar):
+            _rebind(module, name, _traceable_variable(variable))
     if release not in _patched:
         _patched.append(release)
+        if release.matmul_name in release.functions:
+            untraceable = [pkgutil.resolve_name(f"{release.package}.{name}") for name in release.untraceable]
+            for module, attribute, function in _holders(untraceable):
+                _rebind(module, attribute, torch.compiler.disable(function, reason=_WRITES_TO_PADDING))
 
 
 def unpatch() -> None:
@@ -122,10 +143,14 @@ def unpatch() -> None:
     """
     while _replaced:
         owner, name, former, value = _replaced.pop()
+        if isinstance(value, TraceableVariable):
+            value.set(value.get())  # hands over what compiled code has set
         if getattr(owner, name, None) is value:
             setattr(owner, name, former)
     while _patched:
         release = _patched.pop()
+        for function in release.functions.values():
+            vars(function).pop(_TRACED_INSTEAD, None)
         originals = {_replacement(release, name): function for name, function in release.functions.items()}
         for module, name, value in _holders([function for function in originals if function not in _PUBLIC.values()]):
             setattr(module, name, originals[value])

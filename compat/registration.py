@@ -12,7 +12,7 @@ from torch import Tensor
 
 from safe_ragged.checks import check_memory, may_be_freed
 
-from . import upstream
+from . import settings, upstream
 from .description import parse, rebuild
 from .generations.release import Release
 from .installation import PACKAGE, Arguments
@@ -63,7 +63,8 @@ def _call_upstream(function: str, description: str, tensors: Sequence[Tensor], s
     for tensor in filter(may_be_freed, tensors):
         check_memory(f"an argument of {function}", tensor)
     release, name, arguments, copies = _prepare(function, description, tensors, sizes)
-    with _transient_scratch(release, tensors[0].device):
+    with _transient_scratch(release, tensors[0].device), contextlib.ExitStack() as scope:
+        settings.put_in_force(release.settings, arguments.pop(settings.ARGUMENT, {}), scope)
         return release.run(name, arguments) + copies
 
 

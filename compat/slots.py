@@ -81,12 +81,12 @@ def upstream_chooses(upstream: Installation, choice: Choice) -> bool:
     logits, k, _, y_indx, n_rows = choice
     return (
         upstream.obstacle("topk", logits) is None
-        and is_plain_eager(y_indx, n_rows if isinstance(n_rows, Tensor) else None)
+        # It reads out of bounds for a given id that is out of range, and miscounts one that a token has twice.
+        and y_indx is None
+        and is_plain_eager(n_rows if isinstance(n_rows, Tensor) else None)
         and k in _UPSTREAM_K
         # Its kernels take these strides for granted, and its backward pass takes `n_rows` for a pointer.
         and logits.stride(1) == 1
-        # It shifts bits in the type of `y_indx`, and miscounts the experts if that is narrower than a word.
-        and (y_indx is None or (y_indx.is_contiguous() and 8 * y_indx.element_size() >= WORD_BITS))
         and not (isinstance(n_rows, int) and needs_grad(logits))
     )
 
@@ -94,6 +94,12 @@ def upstream_chooses(upstream: Installation, choice: Choice) -> bool:
 def upstream_sorts(upstream: Installation, name: str, ids: Tensor) -> bool:
     """Whether upstream's function `name` can sort the slots of `ids`, `[tokens, k]`, here and now."""
     return upstream.obstacle(name, ids) is None and ids.shape[1] in _UPSTREAM_K and ids.is_contiguous()
+
+
+def fitted_sizes(sizes: Tensor, n_rows: int) -> Tensor:
+    """Contiguous int32 sizes, none negative, cut at `n_rows`. With others, upstream's kernels write out of bounds."""
+    ends = torch.nn.functional.pad(sizes.long().clamp(0, n_rows), (1, 0)).cumsum(0)
+    return ends.clamp_(max=n_rows).diff().int()
 
 
 def make_gradient_dense(weights: Tensor) -> None:

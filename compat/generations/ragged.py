@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from safe_ragged import metadata as ours
@@ -45,7 +44,7 @@ def make_metadata(upstream: Installation, slice_sizes: Tensor, n_total_rows: int
     n_total_rows = ours.check_make_arguments(slice_sizes, n_total_rows)
     if make_obstacle(upstream, slice_sizes, check) is not None:
         return ours.make_ragged_tensor_metadata(slice_sizes, n_total_rows, check=check)
-    made = upstream.functions[MAKE](slice_sizes.to(torch.int32).contiguous(), n_total_rows)
+    made = upstream.functions[MAKE](slots.fitted_sizes(slice_sizes, n_total_rows), n_total_rows)
     return RaggedTensorMetadata(made.slice_sizes, made.slice_offs, made.block_offs_data, made.block_schedule_data)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from safe_ragged.dispatch import is_plain_eager
 from safe_ragged.routing import Routing
 
-from .. import opaque, results, slots
+from .. import opaque, results, settings, slots
 from ..installation import Arguments, Installation, Served, data_of
 
 SWIGLU = Served("swiglu", "a alpha precision_config routing_data")
@@ -32,6 +32,13 @@ class Release(Installation):
     matmul_output: ClassVar[str]
     output_scale: ClassVar[str]
     """The field of `PrecisionConfig` that takes the MX scales of the result."""
+    untraceable: ClassVar[tuple[str, ...]] = ()
+    """Functions that are not served, and whose kernels write to views of padded buffers, as "module:name"."""
+
+    def load(self) -> None:
+        super().load()
+        if self.matmul_name in self.functions:
+            self.settings = settings.find(self.package, self.matmul_name)
 
     def matmul_shape(self, arguments: Arguments) -> list[int]:
         """`[rows, columns]`, or `[batch, rows, columns]` for batched operands and a ragged inner dimension."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from safe_ragged.checks import INTEGERS, check_count, check_devices, check_size, check_tensor
-from safe_ragged.formats import BLOCK_SIZES, MAX_SLICES
+from safe_ragged.formats import BLOCK_SIZES, MAX_ROWS, MAX_SLICES
 from safe_ragged.metadata import RaggedTensorMetadata, make_ragged_tensor_metadata
 from safe_ragged.routing import Routing, route
 
@@ -38,6 +38,11 @@ class Triton35(Release):
         ),
     }
     matmul_name, matmul_input, matmul_output, output_scale = "matmul_ogs", "x", "y", "out_scale"
+    untraceable = (
+        "routing:sort_tokens",
+        "routing:prune_routing",
+        "reduction_details.reduce_bitmatrix:sum_bitmatrix_rows",
+    )
 
     def matmul_ogs(self, **arguments: Any) -> Tensor:
         return self.multiply(arguments)
@@ -84,9 +89,10 @@ class Triton35(Release):
             return self.modules["routing"].ExptData(None, None, None, None)
         check_tensor("expt_hist", expt_hist, ("experts",), (torch.int32,))
         check_count("n_expts_tot", n_expts_tot, 0, expt_hist.shape[0])
-        if self.obstacle("compute_expt_data", expt_hist) is None and expt_hist.is_contiguous():
-            return self.functions["compute_expt_data"](expt_hist, n_expts_tot, n_gates)
-        return self._expt_data(make_ragged_tensor_metadata(expt_hist[:n_expts_tot], n_gates))
+        sizes, n_gates = expt_hist[:n_expts_tot], check_count("n_gates", n_gates, 0, MAX_ROWS)
+        if self.obstacle("compute_expt_data", sizes) is None:
+            return self.functions["compute_expt_data"](slots.fitted_sizes(sizes, n_gates), n_expts_tot, n_gates)
+        return self._expt_data(make_ragged_tensor_metadata(sizes, n_gates))
 
     def _routed(self, weights: Tensor, routing: Routing, n_experts: int, k: int) -> Routed:
         """Upstream's classes for `routing`, with the `weights`, `[tokens, k]`, in the order of the rows."""

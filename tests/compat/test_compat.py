@@ -61,6 +61,15 @@ def test_eager_calls_go_to_upstream_with_contiguous_int32(upstream_calls):
     assert compat.status(strided_int64()).implementation == "upstream"
 
 
+@pytest.mark.parametrize(
+    ("sizes", "fitted"),
+    [([3, -4, 17, 5], [3, 0, 17, 5]), ([20, 0, 17, 5], [20, 0, 5, 0]), ([2**32 + 1, 2**62, 2**62, 1], [25, 0, 0, 0])],
+)
+def test_upstream_gets_no_sizes_for_which_it_would_write_out_of_bounds(sizes, fitted, upstream_calls):
+    assert oracle.as_lists(make(torch.tensor(sizes))) == oracle.metadata(fitted, ROWS)
+    assert [given.tolist() for given in upstream_calls] == [fitted]
+
+
 def in_skipped_frame(sizes):
     skipped = torch.compiler.disable(lambda sizes: make(sizes), recursive=False)
     return torch.compile(lambda sizes: skipped(sizes + 0), backend="eager")(sizes)

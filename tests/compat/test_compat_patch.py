@@ -1,5 +1,6 @@
 """`patch` and `unpatch`: which names they reach, and which signatures the new functions have."""
 
+import functools
 import importlib
 import inspect
 import shutil
@@ -18,7 +19,7 @@ pytest.importorskip("triton_kernels")
 import triton_kernels as tk
 
 from tests.support.upstream_block import HAS_OGS, HAS_ROUTING, MATMUL
-from tests.support.upstream_cases import NAME, gated, summed
+from tests.support.upstream_cases import NAME, ROWS, N, gated, ragged, summed
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +67,36 @@ def test_the_order_of_imports_does_not_matter(monkeypatch):
     compat.unpatch()
     assert (early.topk, early.product) == (found.functions["topk"], found.functions[NAME])
     assert (late.topk, late.product) == ((early.topk, early.product) if HAS_OGS else (compat.topk, compat.matmul))
+
+
+def held_in(place, function):
+    if place == "closure":
+        return lambda logits: function(logits, 2)
+    if place == "default":
+        return lambda logits, held=function: held(logits, 2)
+    holder = torch.nn.Module() if place == "module" else types.SimpleNamespace()
+    holder.call = functools.partial(function, k=2)
+    return lambda logits: holder.call(logits)
+
+
+@pytest.mark.parametrize("place", ["closure", "default", "module", "object"])
+def test_a_function_that_was_put_away_before_the_patch_compiles(place):
+    call = held_in(place, tk.topk.topk)
+    compat.patch()
+    chosen = torch.compile(call, fullgraph=True, backend="aot_eager")(torch.tensor([[0.0, 5, 1, 4]]))
+    assert (chosen[1] if HAS_ROUTING else chosen.indx).tolist() == [[1, 3]]
+
+
+def test_a_matmul_that_was_put_away_before_the_patch_compiles(monkeypatch):
+    layer = torch.nn.Module()
+    layer.product = getattr(MATMUL, NAME)
+    compat.patch()
+    launches = record_compat_launches(monkeypatch)
+    result = torch.compile(lambda given: layer.product(**given), fullgraph=True, backend="aot_eager")(ragged())
+    assert launches and result.shape == (ROWS, N)
+    monkeypatch.undo()
+    compat.unpatch()
+    assert vars(layer.product) == {}
 
 
 def test_unpatch_keeps_what_someone_else_has_bound(monkeypatch):

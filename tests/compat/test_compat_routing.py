@@ -131,6 +131,20 @@ def test_compute_expt_data(device):
     assert tk.routing.compute_expt_data(None, 4, 30) == tk.routing.ExptData(None, None, None, None)
 
 
+@needs_routing
+def test_upstream_gets_no_histogram_for_which_it_would_write_out_of_bounds(monkeypatch):
+    monkeypatch.setattr(installation, "is_on_current_gpu", lambda tensor: True)
+    monkeypatch.setitem(found.functions, "compute_expt_data", lambda hist, *counts: hist.tolist())
+    assert tk.routing.compute_expt_data(torch.tensor([3, -1, 17, 5], dtype=torch.int32), 4, 10) == [3, 0, 7, 0]
+
+
+@needs_routing
+@pytest.mark.parametrize("name", ["sort_tokens", "prune_routing"])
+def test_kernels_that_write_to_padding_stay_out_of_graphs(name):
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="may write out of bounds"):
+        compiled(getattr(tk.routing, name))(torch.ones(2, 2))
+
+
 def bits_of(ids, n_experts=EXPERTS):
     """The words of a bit matrix, as lists."""
     rows = [sum(1 << expert for expert in row if expert >= 0) for row in ids.tolist()]

@@ -148,7 +148,7 @@ def test_an_expert_given_twice_has_one_bit(upstream):
     [
         ({"x": torch.ones(3, 64), "k": 4}, True),
         ({"x": torch.ones(3, 64), "k": 4, "all_gather": True, "symm_mem_pool": "pool"}, True),
-        ({"x": torch.ones(3, 64), "k": 1, "y_indx": torch.ones(3, 1, dtype=torch.int32)}, True),
+        ({"x": torch.ones(3, 64), "k": 1, "y_indx": torch.ones(3, 1, dtype=torch.int32)}, False),
         ({"x": torch.ones(3, 64), "k": 1, "y_indx": torch.ones(3, 1, dtype=torch.int16)}, False),
         ({"x": torch.ones(3, 64), "k": 4, "apply_softmax": False, "n_rows": 2}, True),
         ({"x": torch.ones(3, 64), "k": 6}, False),
