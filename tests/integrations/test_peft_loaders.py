@@ -174,3 +174,11 @@ def test_trl_dequantises_for_training_without_an_adapter_or_when_its_user_asks(t
     path, asked = checkpoints.fp8(tmp_path / "base"), FineGrainedFP8Config(dequantize=True)
     assert not is_packed(sft_trainer(path, tmp_path, None).model)
     assert not is_packed(sft_trainer(path, tmp_path, lora_config(), quantization_config=asked).model)
+
+
+def test_a_trainer_that_merges_for_vllm_gets_dense_matrices_or_a_refusal(tmp_path, monkeypatch):
+    """The trainers that have this option need a server, so it is lent to one that does not."""
+    monkeypatch.setattr(pytest.importorskip("trl").SFTConfig, "use_vllm", True, raising=False)
+    assert not is_packed(sft_trainer(checkpoints.fp8(tmp_path / "fp8"), tmp_path, lora_config()).model)
+    with pytest.raises(ValueError, match=r"use_vllm: expected dense matrices, .*experts, which is packed"):
+        sft_trainer(checkpoints.int4(tmp_path)[0], tmp_path, lora_config())
