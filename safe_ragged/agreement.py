@@ -84,14 +84,15 @@ def check_same_call(highest: Call, differences: Call, dtype: torch.dtype) -> Non
 
     `highest` has each field's maximum over the ranks, and `differences` that less its minimum.
     """
-    _require(highest.failed == 0, "x: expected valid arguments on every rank, got an error on another")
-    _require(differences.layer == 0, "layer: expected every rank to call the same layer, got different ones")
+    # No `== 0`: the compiler would replace the number by 0, and with dynamic shapes Inductor then drops the assertion.
+    _require(highest.failed < 1, "x: expected valid arguments on every rank, got an error on another")
+    _require(differences.layer < 1, "layer: expected every rank to call the same layer, got different ones")
     _require(
-        differences.dtypes == 0,
+        differences.dtypes < 1,
         f"x: expected the same dtypes on every rank, after autocast and in the layer, got a mix, with {dtype} here",
     )
     _require(
-        differences.trained == 0,
+        differences.trained < 1,
         "layer: expected the same parameters to train on every rank, got a difference in requires_grad or no_grad",
     )
     _require(

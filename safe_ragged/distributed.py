@@ -110,8 +110,9 @@ class _Exchange:
         arrived = _send(message, [1] * n_ranks, [1] * n_ranks, self.mesh)
         counts, calls = arrived[:, :-n_fields], arrived[:, -n_fields:]
         highest = calls.amax(0)
-        # The one place where the host waits: the collective takes its sizes as numbers.
-        numbers = torch.cat([highest, highest - calls.amin(0), sent.sum(1), counts.sum(1)]).tolist()
+        # The one place where the host waits: the collective takes its sizes as numbers. Inductor would copy them
+        # one by one without `cpu()`.
+        numbers = torch.cat([highest, highest - calls.amin(0), sent.sum(1), counts.sum(1)]).cpu().tolist()
         fields, sizes = numbers[: 2 * n_fields], numbers[2 * n_fields :]
         return _Arrived(
             counts.flatten(), sizes[:n_ranks], sizes[n_ranks:], Call(*fields[:n_fields]), Call(*fields[n_fields:])

@@ -252,7 +252,9 @@ def compile_whole(module):
 def compiled_ranks_that_differ():
     one_rank_needs_the_gradient_of_x(wrap=compile_whole)
     layers = [shard_experts(MoE(16, 8, 8, 2, device=DEVICE), mesh_of()) for _ in range(2)]
-    run, x = compile_whole(lambda layer, x: layer(x)), torch.ones(3, 16, device=DEVICE)
+    x = torch.ones(3, 16, device=DEVICE)
+    # Inductor on the CPU too, since it can drop an assertion that the other back ends keep.
+    run = torch.compile(lambda layer, x: layer(x), fullgraph=True, dynamic=True)
     with torch.no_grad():
         run(layers[0], x)
         with torch._dynamo.config.patch(error_on_recompile=True), pytest.raises(RuntimeError, match=r"u\d"):
