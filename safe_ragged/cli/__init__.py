@@ -6,9 +6,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import check, run
+from . import check, inspect, run
 
-COMMANDS = {"run": run, "check": check}
+COMMANDS = {"run": run, "inspect": inspect, "check": check}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

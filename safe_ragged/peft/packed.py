@@ -11,8 +11,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 
-from ..transformers.experts import is_experts, packed_weights, up_name
+from ..transformers.experts import is_experts, up_name
 from ..transformers.fp8 import fp8_weights
+from ..transformers.packed import packed_weights
 
 
 class _StandIn(nn.Parameter):

@@ -17,16 +17,17 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from .adapters import hook_adapters
 from .experts import NAME, OPTIONS, forward
 from .fp8 import fp8_forward
-from .quantizers import get_hf_quantizer
+from .loading import get_hf_quantizer, hook_loading
+from .on_load import QuantizeExperts
 from .trl import keeping_packed_for_trl
 
-__all__ = ["register"]
+__all__ = ["QuantizeExperts", "register"]
 
 
 def register(*, batch_invariant: bool | None = None) -> None:
     """Make `experts_implementation="safe_ragged"` known to transformers. It may be called again.
 
-    A load that asks for it keeps a checkpoint's MXFP4, FP8 or int4 experts packed. Other loads are left alone.
+    A load that asks for it keeps a checkpoint's quantised matrices packed, and is checked. Others are left alone.
     A model with our experts then takes PEFT's adapters through any loader, and runs them unmerged.
 
     Args:
@@ -44,6 +45,6 @@ def register(*, batch_invariant: bool | None = None) -> None:
         OPTIONS["batch_invariant"] = bool(batch_invariant)
     ALL_EXPERTS_FUNCTIONS.register(NAME, forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, fp8_forward)
-    # A registered quantizer cannot do this: it decides whether to dequantise before it learns what the load asked for.
     modeling_utils.get_hf_quantizer = keeping_packed_for_trl(get_hf_quantizer)
+    hook_loading()
     hook_adapters()

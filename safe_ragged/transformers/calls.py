@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from .experts import NAME, is_experts
 from .fp8 import LINEARS
-from .linear import Int4Linear
+from .linear import Int4Linear, PackedLinear
 
 
 def _is_ours(module: Any) -> bool:
     if is_experts(module):
         return module.config._experts_implementation == NAME
-    return type(module) in (Int4Linear, *LINEARS.values())
+    return type(module) in (PackedLinear, Int4Linear, *LINEARS.values())
 
 
 def examples_of(model: Any) -> list[tuple[nn.Module, tuple[Tensor, ...], dict[str, Any]]]:

@@ -1,4 +1,4 @@
-"""The forward pass of transformers' experts modules, with dense, MXFP4 or int4 matrices."""
+"""The forward pass of transformers' experts modules, with dense or packed matrices."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from ..checks import FLOATS
 from ..moe import run_experts
 from ..routing import route
 from ..weights import LoRA, QuantizedWeights
+from .packed import packed_weights, static_scales
+from .static import Step, experts_of_rows, static_experts
 
 NAME = "safe_ragged"
 # What `register` has set. Dynamo guards on it, so a compiled model follows a change.
@@ -85,9 +87,12 @@ def _activation(experts: Any) -> Activation:
     return experts._apply_gate
 
 
-def experts_of_rows(expert_ids: Tensor, slots: Tensor, n_experts: int) -> Tensor:
-    """Rows after the last kept one are never summed, but their ids must still index what each expert has."""
-    return expert_ids.reshape(-1)[slots.clamp(min=0)].long().clamp(0, n_experts - 1)
+def own_activation(experts: Any) -> Callable[[Tensor], Tensor]:
+    """The same function, unfused."""
+    activation = _activation(experts)
+    if isinstance(activation, str):
+        return experts._apply_gate if experts.has_gate else experts.act_fn
+    return activation
 
 
 def norm_after(experts: Any, expert_ids: Tensor, n_experts: int) -> Callable[[Tensor], Tensor] | None:
@@ -103,7 +108,7 @@ def norm_after(experts: Any, expert_ids: Tensor, n_experts: int) -> Callable[[Te
 def _cannot_serve(experts: Any, name: str, got: str) -> TypeError:
     return TypeError(
         f'{type(experts).__name__}.{name}: experts_implementation="{NAME}" expected a plain tensor in bfloat16, '
-        f"float16 or float32, got {got}. It serves no other quantised experts than MXFP4, FP8 and int4, and no shards "
+        f"float16 or float32, got {got}. It serves no experts that another library has quantised, and no shards "
         "that the parallel plan leaves as DTensors. Load the model dequantised, or choose another "
         "experts_implementation."
     )
@@ -118,12 +123,13 @@ def up_name(experts: Any) -> str:
     return "gate_up_proj" if experts.has_gate else "up_proj"
 
 
-def packed_weights(experts: Any, name: str) -> QuantizedWeights:
-    """The parameters that one of our quantizers has put in the place of a matrix."""
-    if (blocks := getattr(experts, f"{name}_blocks", None)) is not None:
-        return QuantizedWeights.from_mxfp4(blocks, getattr(experts, f"{name}_scales"))
-    packed, scales = getattr(experts, f"{name}_packed"), getattr(experts, f"{name}_scale")
-    return QuantizedWeights.from_int4(packed, scales, zero_points=getattr(experts, f"{name}_zero_point", None))
+def require_our_experts(experts: Any, arguments: object) -> None:
+    """The hook that runs before packed experts do."""
+    if (got := experts.config._experts_implementation) != NAME:
+        raise ValueError(
+            f'experts_implementation: expected "{NAME}", which alone reads these packed experts, got "{got}". '
+            "Load the model again with that one."
+        )
 
 
 def _projection(experts: Any, name: str, x: Tensor) -> tuple[Tensor | QuantizedWeights, Tensor | None]:
@@ -154,9 +160,16 @@ def forward(
     w_up, b_up = _projection(experts, up_name(experts), x)
     w_down, b_down = _projection(experts, "down_proj", x)
     # Some models keep the norm before the experts in float32.
-    dtype = w_up.dtype if isinstance(w_up, Tensor) else x.dtype
+    dtype = w_up.dtype if isinstance(w_up, Tensor) else w_down.dtype if isinstance(w_down, Tensor) else x.dtype
     if x.dtype != dtype and (x.is_meta or not torch.is_autocast_enabled(x.device.type)):
         x = x.to(dtype)
+        b_up, b_down = (None if bias is None else bias.to(dtype) for bias in (b_up, b_down))
     norm = norm_after(experts, top_k_index, w_up.shape[0])
-    arguments = x, top_k_index, top_k_weights, w_up, w_down, b_up, b_down, _activation(experts)
-    return run_experts(*arguments, after=norm, lora_up=lora_up, lora_down=lora_down, **OPTIONS).to(hidden_states.dtype)
+    up_scales, down_scales = static_scales(experts, up_name(experts)), static_scales(experts, "down_proj")
+    if up_scales is not None or down_scales is not None:
+        steps = Step(w_up, b_up, up_scales, lora_up), Step(w_down, b_down, down_scales, lora_down)
+        out = static_experts(x, top_k_index, top_k_weights, *steps, own_activation(experts), norm, **OPTIONS)
+    else:
+        arguments = x, top_k_index, top_k_weights, w_up, w_down, b_up, b_down, _activation(experts)
+        out = run_experts(*arguments, after=norm, lora_up=lora_up, lora_down=lora_down, **OPTIONS)
+    return out.to(hidden_states.dtype)

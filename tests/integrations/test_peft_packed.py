@@ -10,7 +10,7 @@ peft = pytest.importorskip("peft", minversion="0.22")
 
 import transformers  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
-from transformers.integrations.finegrained_fp8 import FP8Experts  # noqa: E402
+from transformers.integrations.finegrained_fp8 import FP8Experts, replace_with_fp8_linear  # noqa: E402
 
 from safe_ragged import LoRA  # noqa: E402
 from safe_ragged.peft import patch, unpatch  # noqa: E402
@@ -18,7 +18,7 @@ from safe_ragged.transformers import fp8, register  # noqa: E402
 from tests.support import checkpoints, oracle  # noqa: E402
 from tests.support.adapters import adapted, lora_config, packed_and_dense  # noqa: E402
 from tests.support.checkpoints import load, random_gpt_oss  # noqa: E402
-from tests.support.models import assert_same, output_and_gradients, token_ids  # noqa: E402
+from tests.support.models import assert_same, output_and_gradients, small_model, token_ids  # noqa: E402
 
 register()
 
@@ -95,10 +95,10 @@ def test_an_adapter_on_the_dense_layers_of_a_packed_model_merges(tmp_path):
     assert_same({"output": model.merge_and_unload()(token_ids()).logits}, {"output": expected})
 
 
-def test_an_adapter_that_peft_made_for_fp8_codes_is_refused(tmp_path):
-    """transformers' own quantizer leaves them packed only on a GPU, so the test hides ours."""
-    model = load(checkpoints.fp8(tmp_path))
-    model.config._experts_implementation, model.hf_quantizer = "eager", None
+def test_an_adapter_that_peft_made_for_fp8_codes_is_refused():
+    """transformers' own quantizer leaves them packed only on a GPU, so the test puts in its modules."""
+    model = replace_with_fp8_linear(small_model("qwen3_moe"), None, transformers.FineGrainedFP8Config())
+    model.to_empty(device="cpu")
     with pytest.raises(ValueError, match='Load the model with experts_implementation="safe_ragged"'):
         patch(adapted(model))
 

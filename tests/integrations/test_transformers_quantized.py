@@ -1,7 +1,5 @@
 """Quantised checkpoints through `from_pretrained`."""
 
-import json
-import re
 from types import SimpleNamespace
 
 import pytest
@@ -140,8 +138,6 @@ def test_the_trainer_trains_around_the_packed_experts(checkpoint, tmp_path):
 
 def test_other_loads_are_left_to_transformers(tmp_path):
     path = checkpoints.mxfp4(tmp_path)
-    dequantize = transformers.Mxfp4Config(dequantize=True)
-    assert load(path, quantization_config=dequantize).model.layers[0].mlp.experts.down_proj.is_floating_point()
     config = transformers.AutoConfig.from_pretrained(path)
     quantizer = transformers.modeling_utils.get_hf_quantizer(config, None, None, True, {})[0]
     assert type(quantizer).__module__.startswith("transformers.")
@@ -156,16 +152,9 @@ def test_int4_and_int8_give_what_transformers_expands(tmp_path, num_bits):
     path = checkpoints.int4(tmp_path, num_bits=num_bits)[0]
     ours, theirs = (load(path, experts=experts, dtype=torch.bfloat16) for experts in ("safe_ragged", "eager"))
     assert hasattr(theirs.model.layers[0].mlp.experts, "down_proj")
-    assert hasattr(ours.model.layers[0].mlp.experts, "down_proj") == (num_bits == 8)
+    assert not hasattr(ours.model.layers[0].mlp.experts, "down_proj")
     got, expected = ours(token_ids()).logits.float(), theirs(token_ids()).logits.float()
     assert (got - expected).norm() < 0.02 * expected.norm()
-
-
-@pytest.mark.parametrize(("family", "method"), [("gpt_oss", "mxfp4"), ("qwen3_moe", "fp8")])
-def test_dense_experts_under_a_quantised_configuration_are_refused(tmp_path, family, method):
-    small_model(family, quantization_config={"quant_method": method}, **WIDE).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.experts\.gate_up_proj_\w+: expected in the checkpoint"):
-        load(tmp_path)
 
 
 @pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
@@ -191,13 +180,6 @@ def test_other_libraries_run_as_in_transformers_or_are_refused(tmp_path, monkeyp
     assert "experts" in log.calls
     model.set_experts_implementation("eager")
     assert_same({"out": got}, {"out": model(token_ids()).logits})
-
-
-def test_fp8_blocks_that_span_the_gate_and_the_linear_half_are_refused(tmp_path):
-    config = checkpoints.fp8(tmp_path) / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"moe_intermediate_size": 28}))
-    with pytest.raises(ValueError, match=re.escape("a multiple of the block's 16 rows, got 28")):
-        load(tmp_path)
 
 
 def statically_rounded(rows, scale):

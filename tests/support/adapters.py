@@ -1,5 +1,7 @@
 """Small models with PEFT's adapters on their experts."""
 
+import dataclasses
+
 import peft
 import tokenizers
 import torch
@@ -32,8 +34,8 @@ def logits(model):
 
 def without_rounding(model):
     for module in model.modules():
-        if hasattr(module, "activation_scheme"):
-            module.activation_scheme = None
+        for name, packing in getattr(module, "_packings", {}).items():
+            module._packings[name] = dataclasses.replace(packing, rounding=False)
     return model
 
 

@@ -109,8 +109,8 @@ def load(path, device="cpu", experts="safe_ragged", dtype=torch.float32, **optio
     options |= {"dtype": dtype, "experts_implementation": experts, "output_loading_info": True}
     model, report = transformers.AutoModelForCausalLM.from_pretrained(path, device_map=device, **options)
     assert not any(report.values()), report
-    for parameter in model.parameters():  # with any quantizer, transformers 5.17 casts no tensor that it renames
-        if parameter.dtype == torch.bfloat16:
+    for parameter in model.parameters():  # with its own quantizers, transformers 5.17 casts no tensor that it renames
+        if parameter.dtype == torch.bfloat16 and experts != "safe_ragged":
             parameter.data = parameter.data.to(dtype)
     return model
 

@@ -51,6 +51,8 @@ FAMILIES = {
         {"num_experts": 4, "num_dense_blocks": 0, "moe_intermediate_size": 24, "shared_intermediate_size": 24},
     ),
 }
+# Their experts are like those of a family above, but not their checkpoints.
+_OTHERS = {"deepseek_v32": ("DeepseekV32ForCausalLM", FAMILIES["deepseek_v3"][1])}
 
 
 def randomize(module):
@@ -66,7 +68,7 @@ def randomize(module):
 
 def small_model(family, **settings):
     """A float32 model on the CPU with eager experts, the same at every call."""
-    class_name, own = FAMILIES[family]
+    class_name, own = (FAMILIES | _OTHERS)[family]
     if not hasattr(transformers, class_name):
         pytest.skip(f"transformers {transformers.__version__} has no {class_name}")
     model_class = getattr(transformers, class_name)

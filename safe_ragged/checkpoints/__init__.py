@@ -1,0 +1,35 @@
+"""From a checkpoint's tensors and its `quantization_config` to packed matrices. It imports no framework.
+
+The files decide. `find_matrices` groups their tensors by name, `resolve` tells each matrix's format from shapes and
+dtypes and holds it against the config's `Recipe`, and a `Stack` joins the matrices of a layer's experts.
+"""
+
+from .config import Recipe, Scheme, is_readable, read_recipe, sidecar_config
+from .headers import Header, header_of, read_headers
+from .layouts import Fetch
+from .matrices import Matrix, dense_matrix, resolve
+from .names import Group, find_matrices, is_cache_scale, is_quantized_dtype, looks_quantized
+from .packing import Packing
+from .stacks import Stack
+
+__all__ = [
+    "Fetch",
+    "Group",
+    "Header",
+    "Matrix",
+    "Packing",
+    "Recipe",
+    "Scheme",
+    "Stack",
+    "dense_matrix",
+    "find_matrices",
+    "header_of",
+    "is_cache_scale",
+    "is_quantized_dtype",
+    "is_readable",
+    "looks_quantized",
+    "read_headers",
+    "read_recipe",
+    "resolve",
+    "sidecar_config",
+]

@@ -1,0 +1,219 @@
+"""One quantizer for every format. It lets transformers load the packed tensors as if the file held them as they are."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.accelerate import get_device
+from transformers.integrations.finegrained_fp8 import replace_with_fp8_embedding
+from transformers.modeling_utils import load_state_dict
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ..checkpoints import Fetch, Header, Stack, header_of, is_cache_scale, read_headers, read_recipe
+from .experts import NAME, is_experts, require_our_experts
+from .linear import PackedLinear
+from .packed import ENDINGS, pack, packed_weights, packings, stored
+from .placement import Placement, place
+from .saving import Remainder, file_tensors
+
+logger = logging.getLogger("safe_ragged")
+
+
+class SavedConfig(QuantizationConfigMixin):
+    """The fields as the checkpoint has them. transformers' own classes drop some, and need their makers' libraries."""
+
+    def __init__(self, **fields: Any) -> None:
+        self.__dict__.update({"quant_method": "modelopt"} | copy.deepcopy(fields))
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """To transformers' loader, a slice of a safetensors file: it is computed when it is indexed."""
+
+    header: Header
+    compute: Callable[[], Tensor]
+
+    def get_shape(self) -> list[int]:
+        return list(self.header.shape)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.compute() if index is ... else self.compute()[index].clone()
+
+
+def headers_of(files: Sequence[str] | None, state_dict: Mapping[str, Tensor] | None = None) -> dict[str, Header]:
+    headers = {key: header_of(tensor) for key, tensor in (state_dict or {}).items() if isinstance(tensor, Tensor)}
+    for file in files or ():
+        is_pickle = not str(file).endswith(".safetensors")
+        headers |= headers_of(None, load_state_dict(file, map_location="meta")) if is_pickle else read_headers(file)
+    return headers
+
+
+def _owner(model: nn.Module, key: str) -> tuple[Any, str]:
+    path, _, name = key.rpartition(".")
+    return model.get_submodule(path), name
+
+
+class PackedQuantizer(HfQuantizer):
+    """It needs no GPU, no kernel from the Hub, and no library of a format's makers."""
+
+    is_trainable = is_compileable = True
+    is_qat_trainable = True  # or else `Trainer` refuses a model that has no adapter
+
+    def __init__(self, config: SavedConfig) -> None:
+        super().__init__(config, pre_quantized=True)
+        self.recipe = read_recipe(config.to_dict())
+        self.expands = bool(getattr(config, "dequantize", False))
+        self.remainder = Remainder()
+        self.placement: Placement | None = None
+        self._waiting: tuple[nn.Module, Sequence[str] | None] | None = None
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **options: Any) -> None:
+        model.quantization_method = NAME  # under "gptq", transformers refuses casts, and PEFT calls for gptqmodel
+        if (tables := getattr(self.quantization_config, "modules_to_convert", None)) and not self.expands:
+            replace_with_fp8_embedding(model, tables)
+        self._waiting = model, checkpoint_files
+
+    def update_weight_conversions(self, conversions: list[Any], *others: Any) -> list[Any]:
+        """The first call that knows a user's `key_mapping`, and the last before sizes decide the devices."""
+        if self._waiting is not None:
+            (model, files), self._waiting = self._waiting, None
+            if files:
+                self.prepare(model, conversions, headers_of(files))
+        return conversions
+
+    def _place(self, model: nn.Module, conversions: Sequence[Any], headers: Mapping[str, Header]) -> Placement:
+        return place(model, conversions, headers, self.recipe)
+
+    def prepare(self, model: Any, conversions: Sequence[Any], headers: Mapping[str, Header]) -> None:
+        """Give the model empty packed tensors in the place of its quantised matrices."""
+        self.placement = self._place(model, conversions, headers)
+        if self.expands:
+            return
+        expanded = [matrix.name for matrix in self.placement.loose.values()]
+        for key, stack in self.placement.stacks.items():
+            stack.check_alike()
+            module, name = _owner(model, key)
+            if stack.packing is None and stack.first.format != "dense":
+                expanded.append(key)
+                continue
+            module._stacks = {**getattr(module, "_stacks", {}), name: stack}
+            if stack.packing is not None:
+                _pack(module, name, stack)
+        if expanded:
+            logger.warning("These load dense, as no kernel reads them: %s, of %d", expanded[:3], len(expanded))
+
+    def _fetch(self, tensors: Mapping[str, Any], device_map: Any) -> Fetch:
+        return lambda key: tensors[key][...]
+
+    def substitute(self, model: Any, tensors: Mapping[str, Any], device_map: Any) -> dict[str, Any]:
+        """The file's tensors, with what the model's parameters take in the place of those of the placed matrices."""
+        assert self.placement is not None
+        placement, fetch = self.placement, self._fetch(tensors, device_map)
+        for key in placement.idle_biases:
+            if fetch(key).any():
+                raise ValueError(f"{key}: expected none or zeros, since the model's layer has no bias, got others")
+        ours: dict[str, Deferred] = {}
+        taken, kept = set(placement.idle_biases), [*placement.idle_biases, *filter(is_cache_scale, tensors)]
+        for key, stack in placement.stacks.items():
+            ours |= _deferred(model, key, stack, fetch, device_map)
+            has_bias = f"{key}_bias" in ours
+            for matrix in stack.matrices:
+                taken.update(k for role, k in matrix.keys.items() if role != "bias" or has_bias)
+                if packings(_owner(model, key)[0]):
+                    is_idle = {"unused": True, "input_scales": matrix.rounding != "static"}
+                    kept += [k for role, k in matrix.keys.items() if is_idle.get(role)]
+        for key, matrix in placement.loose.items():
+            taken.update(k for role, k in matrix.keys.items() if role != "bias")
+            ours[key] = _expanded(Stack(((matrix,),)), fetch, matrix.shape[len(matrix.headers["values"].shape) < 3 :])
+        if not self.expands:
+            self.remainder = Remainder.of(kept, placement.loose, fetch)
+        return {key: tensor for key, tensor in tensors.items() if key not in taken and not is_cache_scale(key)} | ours
+
+    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> None:
+        self.placement = None
+        for module in model.modules():
+            for name in packings(module) if is_experts(module) else ():
+                del module.__dict__[name]
+
+    def remove_quantization_config(self, model: Any) -> None:
+        super().remove_quantization_config(model)
+        vars(model.config.get_text_config(decoder=True)).pop("quantization_config", None)
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
+        return None if getattr(model, "_hf_peft_config_loaded", False) else file_tensors(model, self.remainder), {}
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | str) -> Any:
+        dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # `save_pretrained` leaves it a string
+        for module in model.modules():
+            _unpack(module, dtype)
+        return model
+
+
+def _pack(module: Any, name: str, stack: Stack) -> None:
+    dense = getattr(module, name)
+    if is_experts(module) and not packings(module):
+        module._guard = module.register_forward_pre_hook(require_our_experts).id
+    pack(module, name, stack)
+    if is_experts(module):  # until the load ends, for the model's code that draws each matrix that was not loaded
+        dense._is_hf_initialized = True
+        module.__dict__[name] = dense
+    else:
+        module._dense_class, module.__class__, module.compute_dtype = type(module), PackedLinear, dense.dtype
+
+
+def _unpack(module: Any, dtype: torch.dtype) -> None:
+    own = vars(module)
+    dense = {name: packed_weights(module, name).dequantize(dtype) for name in packings(module)}
+    if isinstance(module, PackedLinear):
+        module.__class__, dense = own.pop("_dense_class"), {"weight": dense["weight"][0]}
+        del module.compute_dtype
+    for name, w in dense.items():
+        for role in module._packings[name].headers:
+            delattr(module, name + ENDINGS[role])
+        w = w if getattr(module, "is_transposed", False) else w.mT
+        module.register_parameter(name, nn.Parameter(w.contiguous()))
+    if dense and is_experts(module):
+        del module._forward_pre_hooks[own.pop("_guard")]
+        # PEFT nests its wrappers in the order of the parameters, and an adapter's keys spell the nesting.
+        module._parameters = dict(sorted(module._parameters.items(), key=lambda item: ("down" in item[0], item[0])))
+    own.pop("_packings", None), own.pop("_stacks", None)
+
+
+def _expanded(stack: Stack, fetch: Fetch, shape: tuple[int, ...]) -> Deferred:
+    return Deferred(Header(shape, torch.float32), lambda: stack.read_dense(fetch, torch.float32).view(shape))
+
+
+def _deferred(model: nn.Module, key: str, stack: Stack, fetch: Fetch, device_map: Any) -> dict[str, Deferred]:
+    """What fills the parameters of one matrix, by their keys. Each is put together on its own device."""
+    module, name = _owner(model, key)
+
+    def read(role: Any, device: Any) -> Tensor:
+        return stored(module, stack.read(role, fetch, device))
+
+    def read_dense(device: Any) -> Tensor:
+        dense = stack.read_dense(fetch, getattr(module, name).dtype, device)
+        return dense[0] if isinstance(module, nn.Linear) else dense.mT.contiguous() if module.is_transposed else dense
+
+    readers: dict[str, Callable[[Any], Tensor]] = {"": read_dense}
+    if name in packings(module):
+        readers = {ENDINGS[role]: functools.partial(read, role) for role in module._packings[name].headers}
+    if is_experts(module) and module.has_bias and "bias" in stack.first.keys:
+        readers["_bias"] = functools.partial(stack.read_bias, fetch, getattr(module, f"{name}_bias").dtype)
+    return {
+        key + ending: Deferred(
+            header_of(getattr(module, name + ending)),
+            functools.partial(reader, get_device(device_map or {"": "cpu"}, key + ending, valid_torch_device=True)),
+        )
+        for ending, reader in readers.items()
+    }

@@ -1,0 +1,85 @@
+"""A packed model's tensors, under the names and in the layout of the file that it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import core_model_loading
+from transformers.integrations.accelerate import load_offloaded_parameter
+
+from ..checkpoints import Fetch, Matrix, Stack
+from ..checkpoints.names import Role
+from .experts import is_experts
+from .packed import ENDINGS, packings, typed
+
+_MAX_KEPT_WEIGHTS = 1 << 24
+"""A router has fewer. A larger matrix that had to be expanded is saved dense, and not held twice."""
+
+
+@dataclass
+class Remainder:
+    """What the model has no use for, and a saved file must have again, such as the scales of a key-value cache."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    expanded: dict[str, tuple[Matrix, dict[str, Tensor]]] = field(default_factory=dict)
+    """Small matrices that were loaded dense, with their tensors, by their dense keys."""
+    written: set[str] = field(default_factory=set)
+    """The keys that `file_tensors` has put in the file's own names."""
+
+    @staticmethod
+    def of(keys: Iterable[str], loose: Mapping[str, Matrix], fetch: Fetch) -> Remainder:
+        def copies(keys: Iterable[str]) -> dict[str, Tensor]:
+            return {key: fetch(key).to("cpu", copy=True) for key in keys}
+
+        expanded = {
+            dense_key: (matrix, copies(key for role, key in matrix.keys.items() if role != "bias"))
+            for dense_key, matrix in loose.items()
+            if torch.Size(matrix.shape).numel() <= _MAX_KEPT_WEIGHTS
+        }
+        return Remainder(copies(keys), expanded)
+
+
+def file_tensors(model: Any, remainder: Remainder) -> dict[str, Tensor]:
+    """The `state_dict`, in which those matrices that we have read are as the file had them, on the host."""
+    state, ours = model.state_dict(), dict(remainder.tensors)
+
+    def take(key: str) -> Tensor:
+        tensor = state.pop(key)
+        if hasattr(tensor, "full_tensor"):
+            raise ValueError(f"{key}: expected a plain tensor to save, got a shard. Use torch.distributed.checkpoint.")
+        return load_offloaded_parameter(model, key) if tensor.is_meta else tensor
+
+    for path, module in model.named_modules():
+        for name, stack in getattr(module, "_stacks", {}).items():
+            key = f"{path}.{name}"
+            tensors: dict[Role, Tensor]
+            if packing := packings(module).get(name):
+                tensors = {role: typed(module, h, take(key + ENDINGS[role])) for role, h in packing.headers.items()}
+            else:
+                tensors = {"values": take(key).mT if module.is_transposed else take(key)}
+            if is_experts(module) and module.has_bias and "bias" in stack.first.keys:
+                tensors["bias"] = take(f"{key}_bias")
+            for file_key, tensor in stack.write(tensors):
+                ours[file_key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    remainder.written = set(ours)
+    return state | ours
+
+
+def revert_weight_conversion(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """As transformers' function, which must not rename a second time what has the file's names already."""
+    remainder = getattr(getattr(model, "hf_quantizer", None), "remainder", None)
+    if remainder is None:
+        return core_model_loading.revert_weight_conversion(model, state)
+    ours = {key: tensor for key, tensor in state.items() if key in remainder.written}
+    theirs = core_model_loading.revert_weight_conversion(model, {k: t for k, t in state.items() if k not in ours})
+    for key, (matrix, tensors) in remainder.expanded.items():
+        if (dense := theirs.get(key)) is not None:
+            as_loaded = Stack(((matrix,),)).read_dense(tensors.__getitem__, dense.dtype).view(dense.shape)
+            if torch.equal(dense.cpu(), as_loaded):  # or else it has been trained
+                del theirs[key]
+                ours |= tensors
+    return theirs | ours

@@ -1,0 +1,141 @@
+"""A packed model through the other options of `from_pretrained`, and through what people do with it afterwards."""
+
+import json
+
+import pytest
+import torch
+import torch.distributed as dist
+
+transformers = pytest.importorskip("transformers", minversion="5.17")
+
+from safetensors.torch import load_file  # noqa: E402
+
+from safe_ragged.transformers import register  # noqa: E402
+from safe_ragged.transformers.packed import is_packed  # noqa: E402
+from tests.support import published as p  # noqa: E402
+from tests.support.checkpoints import load  # noqa: E402
+from tests.support.models import assert_same, output_and_gradients, token_ids  # noqa: E402
+
+register()
+
+# Floats of every width, a repacked matrix and an expanded one.
+MIXED = {"experts.*down_proj": p.nvfp4(), "experts.*proj|gate$": p.fp8((16, 32)), p.LINEAR: p.packed_int(8)}
+IDS = token_ids()
+
+
+def assert_same_logits(model, dense):
+    assert_same({"logits": model(IDS).logits.detach()}, {"logits": dense(IDS).logits.detach()})
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    path = tmp_path_factory.mktemp("mixed")
+    return path, p.write(path, MIXED, num_hidden_layers=2)
+
+
+def test_shards_a_pickle_a_state_dict_and_other_names(mixed, tmp_path):
+    path, dense = mixed
+    model, tensors = load(path), load_file(path / "model.safetensors")
+    model.save_pretrained(tmp_path / "shards", max_shard_size=20_000)
+    model.save_pretrained(tmp_path / "own_names", save_original_format=False)
+    model.config.save_pretrained(tmp_path / "pickle")
+    torch.save(tensors, tmp_path / "pickle" / "pytorch_model.bin")
+    for name in ("shards", "own_names", "pickle"):
+        assert_same_logits(load(tmp_path / name), dense)
+    options = {"config": model.config, "key_mapping": {r"\.blocks\.": ".layers."}}
+    tensors = {key.replace(".layers.", ".blocks."): tensor for key, tensor in tensors.items()}
+    assert_same_logits(type(model).from_pretrained(None, state_dict=tensors, **options), dense)
+
+
+def test_a_model_may_leave_out_layers_and_take_a_new_head(mixed):
+    options = {"num_hidden_layers": 1, "experts_implementation": "safe_ragged"}
+    for kind in (transformers.AutoModel, transformers.AutoModelForSequenceClassification):
+        assert is_packed(kind.from_pretrained(mixed[0], **options).base_model.layers[0].mlp.experts)
+
+
+@pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
+def test_a_layer_on_disk(mixed, tmp_path):
+    path, dense = mixed
+    device_map = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "lm_head"], "cpu")
+    model = load(path, device_map | {"model.layers.1": "disk"}, offload_folder=tmp_path / "offloaded")
+    assert model.model.layers[1].mlp.experts.down_proj_packed.is_meta
+    assert_same_logits(model, dense)
+    model.save_pretrained(tmp_path)
+    p.assert_same_files(tmp_path, path)
+
+
+def test_gradients_and_one_graph(mixed):
+    model = load(mixed[0], attn_implementation="eager")
+    got = output_and_gradients(model, IDS, torch.compile(model, fullgraph=True, backend="aot_eager"))
+    expected = output_and_gradients(mixed[1], IDS)
+    assert len(got) == 1 + sum(parameter.is_floating_point() for parameter in model.parameters())
+    assert_same(got, {name: expected[name] for name in got})
+
+
+def test_a_trained_router_is_saved_as_it_is(mixed, tmp_path):
+    model = load(mixed[0])
+    model.model.layers[0].mlp.gate.weight.data.neg_()
+    model.save_pretrained(tmp_path)
+    assert_same_logits(load(tmp_path), model)
+
+
+def test_load_state_dict_takes_its_own_tensors_and_those_of_the_file(mixed):
+    """`Trainer` resumes with the latter."""
+    path, dense = mixed
+    model = load(path)
+    state, file = {key: t.clone() for key, t in model.state_dict().items()}, load_file(path / "model.safetensors")
+    for key, parameter in model.named_parameters():
+        parameter.data = torch.zeros_like(parameter)
+        state.pop(key) if "_attn" in key and "_proj" in key else None
+    model.load_state_dict(state | {key: t for key, t in file.items() if "_attn" in key})
+    assert_same_logits(model, dense)
+    key = "model.layers.0.self_attn.q_proj.weight_scale"
+    with pytest.raises(ValueError, match=r"expected scales that torch\.bfloat16 holds exactly"):
+        model.load_state_dict(file | {key: file[key].float() * 1.001}, strict=False)
+
+
+def test_a_packed_layers_weight_can_be_read_but_not_written(mixed):
+    layer, expected = (model.model.layers[0].self_attn.q_proj for model in (load(mixed[0]), mixed[1]))
+    torch.testing.assert_close(layer.weight @ torch.eye(64), expected.weight)
+    assert layer.bfloat16().weight.dtype == torch.bfloat16
+    for write in (lambda w: w.data.add_(1), lambda w: setattr(w, "data", torch.zeros(64, 64))):
+        with pytest.raises(ValueError, match="weight: expected a dense matrix to write to"):
+            write(layer.weight)
+
+
+def test_a_model_that_reads_the_dtype_of_a_packed_layer(tmp_path):
+    """It also keeps that layer in float32 beside float16."""
+    sizes = {"kv_lora_rank": 32, "q_lora_rank": 32, "index_n_heads": 8, "index_head_dim": 16, "index_topk": 4}
+    dense = p.write(tmp_path, {p.LINEAR + "|indexer.w": p.packed_int()}, "deepseek_v32", **sizes)
+    model = load(tmp_path)
+    assert is_packed(model.model.layers[0].self_attn.indexer.weights_proj)
+    assert_same_logits(model, dense)
+    halved = load(tmp_path, dtype=torch.float16).state_dict()
+    assert all(torch.equal(halved[key], t) for key, t in model.state_dict().items() if not t.is_floating_point())
+
+
+def test_modelopts_own_config_file_and_the_scales_of_a_cache(tmp_path):
+    dense = p.write(tmp_path, p.nvfp4(modelopt=True))
+    p.edit_config(tmp_path, lambda config: config.pop("quantization_config"))
+    fields = {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(fields))
+    key = "model.layers.0.self_attn.k_proj.k_scale"
+    p.edit_tensors(tmp_path, lambda tensors: tensors.update({key: torch.tensor(0.5)}))
+    load(tmp_path).save_pretrained(tmp_path / "saved")
+    assert load_file(tmp_path / "saved/model.safetensors")[key] == 0.5
+    assert_same_logits(load(tmp_path / "saved"), dense)
+
+
+def test_mixed_precision_of_fsdp2_leaves_packed_tensors_alone(mixed):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model, mesh = load(mixed[0]), dist.init_device_mesh("cpu", (1,))
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        logits = model(IDS).logits
+        logits.sum().backward()
+    finally:
+        dist.destroy_process_group()
+    torch.testing.assert_close(logits, load(mixed[0], dtype=torch.bfloat16)(IDS).logits)
