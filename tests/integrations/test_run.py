@@ -142,7 +142,6 @@ def experts_in(printed):
     return {line.removeprefix("experts: ") for line in printed.splitlines() if line.startswith("experts: ")}
 
 
-@pytest.mark.slow
 def test_trl_sft_trains_the_adapters_of_packed_experts(watched, tmp_path):
     pytest.importorskip("trl")
     path = with_tokenizer(checkpoints.fp8(tmp_path / "base"))
@@ -196,7 +195,6 @@ def answer(server, url, body):
             time.sleep(0.5)
 
 
-@pytest.mark.slow
 def test_transformers_serve_answers_from_packed_experts(watched, tmp_path):
     pytest.importorskip("uvicorn")
     path = with_tokenizer(checkpoints.int4(tmp_path)[0])
