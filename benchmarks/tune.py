@@ -1,4 +1,4 @@
-"""Make the tile table for this GPU, in safe_ragged/kernels/gemm/tiles.json. It takes about two minutes on 16 cores.
+"""Make the tile table for this GPU, safe_ragged/kernels/gemm/portable/tiles.json, in two minutes on 16 cores.
 
 Every candidate is compiled and checked against the PyTorch path in parallel processes. Then the candidates for each
 problem are timed in turn, and the fastest is kept.
@@ -9,12 +9,14 @@ import functools
 import json
 from pathlib import Path
 
+import torch
+
 from safe_ragged import reference, route
 from safe_ragged.formats import Gate, Slices
-from safe_ragged.kernels import products
-from safe_ragged.kernels.decoding import few_tokens, small_batch
-from safe_ragged.kernels.gemm import tiles
-from safe_ragged.kernels.gemm.tiles import Problem, Tiles
+from safe_ragged.kernels.gemm import Problem, Rows, Sorted, Unsorted
+from safe_ragged.kernels.gemm.kernel import Tiles
+from safe_ragged.kernels.gemm.portable import batch, ragged, table, vector, weight_grad
+from safe_ragged.kernels.gemm.portable.table import Key
 from safe_ragged.kernels.runtime import hardware
 from safe_ragged.reference.gates import apply_gate
 from safe_ragged.weights import Projection
@@ -25,7 +27,7 @@ from .parallel import run_in_processes
 from .timing import compare_device_us
 
 SWIGLU = Gate("swiglu")
-# Rows in an average slice: one for each of `tiles.ROW_BUCKETS`, and one beyond.
+# Rows in an average slice: one for each of `table.ROW_BUCKETS`.
 ROWS = (6, 16, 32, 64, 128, 256, 512, 1024)
 
 SHORT = [
@@ -74,7 +76,7 @@ VECTOR = {
 # three narrowest of the large weight gradients run faster with tiles that are not persistent.
 OVERRIDES = {
     "sm90": {
-        Problem("weight_grad", "dense16", False, 1536, *widths): Tiles(128, 256, 64, 8, 4, tma=2)
+        Key("weight_grad", "dense16", False, 1536, *widths): Tiles(128, 256, 64, 8, 4, tma=2)
         for widths in ((512, 1024), (1024, 512), (1024, 1024))
     }
 }
@@ -91,7 +93,7 @@ def candidates(problem):
 
 
 def _dense(kernel, *fields):
-    return Problem(kernel, "dense16", *fields)
+    return Key(kernel, "dense16", *fields)
 
 
 def problems(layer):
@@ -127,14 +129,12 @@ def prepare(layer, problem, skew=0.0):
     gather = routing.gather_indx if gate or kernel == "gathered" else None if is_sorted else routing.scatter_indx
 
     def call(w, choice):
+        grouping = Sorted(slices, ids.numel(), gather) if is_sorted else Unsorted(ids, None, kernel.endswith("batch"))
+        product = Problem(Rows(x, of_tokens=bool(gate) or kernel == "gathered"), Projection(w), grouping, gate)
         if kernel == "weight_grad":
-            return products.weight_grad(x, grad, slices, w, tiles=choice)
-        if kernel == "gated":
-            return products.gated_matmul(x, Projection(w), slices, gather, gate, save=False, tiles=choice)[0]
-        if is_sorted:
-            return products.matmul(x, Projection(w), slices, gather, tiles=choice)
-        project = few_tokens.slot_matmul if kernel.endswith("decode") else small_batch.batch_matmul
-        return project(x, Projection(w), ids, None, gate, tiles=choice)[0]
+            product = product._replace(projection=Projection(torch.empty_like(w)), grad=Rows(grad))
+        module = weight_grad if product.grad else ragged if is_sorted else batch if grouping.is_masked else vector
+        return module.KERNEL.launch(product, choice).rows.values
 
     def expected(w):
         arguments = x, Projection(w), slices.sizes, slices.offs, gather
@@ -169,9 +169,9 @@ def main():
     jobs = {variant(p, c): functools.partial(check, layer, p, c) for layer, p in work for c in candidates(p)}
     works = dict(zip(jobs, run_in_processes(list(jobs.values())), strict=True))
 
-    path, name = Path(tiles.__file__).with_name("tiles.json"), hardware(randn(1)).table
+    path, name = Path(table.__file__).with_name("tiles.json"), hardware(randn(1)).table
     tables, log = json.loads(path.read_text()), []
-    table = {Problem(*problem): choice for problem, choice in tables.get(name, [])}
+    entries = {Key(*problem): choice for problem, choice in tables.get(name, [])}
     for layer, problem in dict.fromkeys(work):
         call, _, bytes_read = prepare(layer, problem)
         sets = [random_weights(layer.n_experts, *problem[4:], problem.k_major) for _ in range(n_copies(bytes_read))]
@@ -181,10 +181,10 @@ def main():
         calls = {c: [functools.partial(run, w, c) for run in routings for w in sets] for c in choices}
         times = compare_device_us(calls, rounds=7, graph_us=600)
         best = min(times, key=times.get)
-        table[tiles.describe(problem.kernel, Projection(sets[0]), problem.rows * layer.n_experts)] = best
+        entries[problem._replace(rows=next(rows for rows in table.ROW_BUCKETS if problem.rows <= rows))] = best
         log.append([layer.name, problem, list(times.items())])
-    tables[name] = sorted((table | OVERRIDES.get(name, {})).items())
-    rows = {name: ",\n".join(f"  {json.dumps(entry)}" for entry in entries) for name, entries in tables.items()}
+    tables[name] = sorted((entries | OVERRIDES.get(name, {})).items())
+    rows = {name: ",\n".join(f"  {json.dumps(entry)}" for entry in its) for name, its in tables.items()}
     path.write_text("{" + ",\n".join(f'"{name}": [\n{text}\n]' for name, text in rows.items()) + "}\n")
     if arguments.log:
         arguments.log.write_text(json.dumps(log))

@@ -135,7 +135,5 @@ def fused_experts(
         return backend_for(x).experts(x, expert_ids, weights, up, down, expert_map, gate, False, False)[0]
     # A program is mostly exported for inference, though its parameters ask for gradients.
     save = needs_grad(*tensors) and not is_exporting()
-    # Hopper's kernels have their own order of sums, and save nothing. So training takes them too, and recomputes.
-    save = save and not (batch_invariant and up.scales is not None and down.scales is not None)
     run = _experts if is_direct else torch.ops.safe_ragged.experts
     return run(*tensors, gate.kind, gate.alpha, gate.limit, save, *packing)[0]

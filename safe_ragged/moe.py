@@ -154,7 +154,7 @@ def run_experts(
     if lora_down is not None:
         down, fused = _with_lora("lora_down", lora_down, "w_down", down, x), adapted_experts
     if gate is not None and after is None and len(ups) == 1:
-        if batch_invariant and down.scales is not None:
+        if batch_invariant and (ups[0].scales is not None or down.scales is not None):
             check_count("expert_ids.numel(), with batch_invariant", expert_ids.numel(), 0, MAX_HOPPER_SLOTS)
         return fused(x, expert_ids, weights, ups[0], down, expert_map, gate, bool(batch_invariant))
     if batch_invariant:

@@ -1,4 +1,3 @@
-import contextlib
 import gc
 import importlib.util
 import os
@@ -11,6 +10,7 @@ import pytest
 import torch
 
 from safe_ragged import backend
+from tests.support.poison import poisoned_memory
 from tests.support.upstream import load_upstream
 
 HAS_GPU = torch.cuda.is_available()
@@ -34,9 +34,21 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "target" in item.fixturenames and item.callspec.params["target"] == "pytorch_path":
+            item.add_marker("cpu")
+        uses_device = {"device", "kernels", "target"} & set(item.fixturenames) and not item.get_closest_marker("cpu")
+        if uses_device or item.get_closest_marker("gpu") or item.get_closest_marker("hopper"):
+            item.add_marker("device")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("hopper") and not (HAS_GPU and torch.cuda.get_device_capability()[0] == 9):
+        pytest.skip("needs a Hopper GPU")
 
 
 @dataclass
@@ -55,16 +67,6 @@ class Target:
         return torch.tensor(values, dtype=dtype, device=self.device)
 
 
-@contextlib.contextmanager
-def poisoned_memory():
-    """Make `torch.empty` return NaN, or the largest integer."""
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch._C._set_deterministic_algorithms(False)
-
-
 @pytest.fixture(autouse=True)
 def _fresh_state():
     torch.manual_seed(0)
@@ -78,13 +80,13 @@ def device():
 
 
 @pytest.fixture
-def kernels(monkeypatch):
+def kernels(request, monkeypatch):
     """The Triton kernels. Without a GPU they are interpreted, on poisoned memory, and a stray access fails the test."""
     if not importlib.util.find_spec("triton"):
         pytest.skip("needs Triton")
-    monkeypatch.setattr(backend, "_kernels", backend._load_kernels())
     monkeypatch.setattr(backend, "_forced", "triton")
-    if HAS_GPU:
+    backend._kernels()  # before the interpreter patches Triton
+    if HAS_GPU and not request.node.get_closest_marker("cpu"):
         monkeypatch.setattr(backend, "_forced", None)
         yield Target("cuda")
         return

@@ -13,11 +13,10 @@ Every kernel follows these rules.
    It depends only on the geometry of its arguments and on the TF32 setting.
 """
 
-from .fused import experts, experts_backward
+from .experts import experts, experts_backward, sorted_experts, sorted_experts_backward
 from .matmul import invariant_linear, ragged_matmul, ragged_matmul_backward
 from .metadata.make import make_metadata
 from .metadata.remap import remap_metadata
-from .presorted import sorted_experts, sorted_experts_backward
 from .routing import route, topk_route
 from .routing.choice import topk, topk_backward
 from .rows import combine, slot_dots, spread, sum_into_sources

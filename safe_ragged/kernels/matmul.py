@@ -1,4 +1,4 @@
-"""Which kernels `ragged_matmul` takes. Its metadata is a caller's, so only sizes and offsets are read, and cut."""
+"""`ragged_matmul`, forward and backward. Its metadata is a caller's, so only sizes and offsets are read, and cut."""
 
 import torch
 import triton
@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ..formats import Slices, layout_for_rows
 from ..weights import Projection
+from .gemm import Problem, Rows, Sorted, run
+from .gemm.gradients import input_gradient, weight_gradient
 from .metadata.make import make_metadata
-from .products import input_gradient, matmul, weight_grad
 from .rows import slice_span, slice_sum
 from .runtime import cdiv, empty, launch, replayed
 from .runtime.dependent import await_inputs
@@ -33,20 +34,20 @@ def cut_slices_kernel(
     tl.store(Cut + ids, tl.min(room, 1, keep_dims=True), mask=exists)
 
 
-def _disjoint_slices(sizes: Tensor, offs: Tensor, n_rows: int) -> Slices:
+def _disjoint_slices(sizes: Tensor, offs: Tensor, n_rows: int, gather: Tensor | None) -> Sorted:
     n_slices = sizes.shape[0]
     cut = empty(sizes, (n_slices,), torch.int32)
     launch(
         cut_slices_kernel, (cdiv(n_slices, 16), 1), cut, sizes, offs, n_slices, n_rows, OWN=16, BLOCK=128, num_warps=4
     )
     _, _, block_offs, schedule = layout_for_rows(n_slices, n_rows).views(make_metadata(cut, n_rows))
-    return Slices(cut, offs, schedule, block_offs)
+    return Sorted(Slices(cut, offs, schedule, block_offs), n_rows, gather)
 
 
 @replayed
 def ragged_matmul(x: Tensor, projection: Projection, sizes: Tensor, offs: Tensor, gather: Tensor | None) -> Tensor:
-    slices = _disjoint_slices(sizes, offs, (x if gather is None else gather).shape[0])
-    return matmul(x, projection, slices, gather, zero_rest=True)
+    grouping = _disjoint_slices(sizes, offs, (x if gather is None else gather).shape[0], gather)
+    return run(Problem(Rows(x, of_tokens=True), projection, grouping, zero_rest=True)).rows.values
 
 
 @replayed
@@ -59,14 +60,14 @@ def ragged_matmul_backward(
     gather: Tensor | None,
     needs: tuple[bool, ...],
 ) -> tuple[Tensor | None, ...]:
-    slices = _disjoint_slices(sizes, offs, grad.shape[0])
+    grouping = _disjoint_slices(sizes, offs, grad.shape[0], gather)
     d_rows = d_matrices = d_bias = None
     if needs[0]:
-        d_rows = input_gradient(grad, projection, slices, zero_rest=True)
+        d_rows = run(input_gradient(Rows(grad), projection, grouping)._replace(zero_rest=True)).rows.values
     if needs[1]:
-        d_matrices = weight_grad(x, grad, slices, projection.values, gather)
+        d_matrices = weight_gradient(Rows(x, of_tokens=True), Rows(grad), grouping, projection.values)
     if needs[2]:
-        d_bias = slice_sum(grad, slices.sizes, slices.offs, None)
+        d_bias = slice_sum(grad, grouping.slices.sizes, grouping.slices.offs, None)
     return d_rows, d_matrices, d_bias
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..formats import Gate
-from ..weights import Projection
+from ..weights import Projection, round_rows
 from .gates import apply_gate, gate_gradient
 from .low_rank import FactorGradients, add_input_gradient, add_update
 from .matmul import ParameterGradients, Spans, input_gradient, product
@@ -113,9 +113,12 @@ def experts_backward(
             continue
         # Before the routing weight has scaled it down, this can pass the range of float16.
         d_out = wide(d_out) if x.dtype == torch.float16 else d_out
-        d_hidden = wide(add_input_gradient(input_gradient(d_out, down, spans), d_out, down.low_rank, spans))
+        d_hidden, dots = input_gradient(d_out, down, spans), d_weights.new_zeros(len(slots))
+        if need_weights and down.format.input_block:  # the matrices saw the activation rounded, and LoRA did not
+            dots += ((round_rows(hidden.to(x.dtype), down.format) - hidden) * d_hidden).sum(1)
+        d_hidden = wide(add_input_gradient(d_hidden, d_out, down.low_rank, spans))
         if need_weights:
-            dots = (hidden * d_hidden).sum(1)
+            dots += (hidden * d_hidden).sum(1)
             if down.bias is not None:
                 for expert, span in spans:
                     dots[span] += wide(d_out[span]) @ wide(down.bias[expert])

@@ -33,10 +33,6 @@ class Projection(NamedTuple):
         """`(experts, in, out)`."""
         return self.values.shape if self.scales is None else self.format.shape(self.values)
 
-    @property
-    def zero_points(self) -> Tensor | None:
-        return self.extra if self.format.extra == "zero_points" else None
-
 
 def _frozen(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor

@@ -26,6 +26,8 @@ def experts_for(where, dtype, kind, n_tokens, *sizes):
     options = {"b_up": b_up, "b_down": b_down}
     if kind in FORMATS:
         w_up, w_down = (quantize(w, kind, **FORMATS[kind]) for w in (w_up, w_down))
+    if kind == "mixed":
+        w_up = quantize(w_up, "mxfp4")
     if kind == "lora":
         options["lora_up"] = LoRA(w_up[..., :16], w_up[:, :16])
 
@@ -43,7 +45,8 @@ def test_experts_on_the_pytorch_path(kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("kind", "dtype"), [*((kind, torch.bfloat16) for kind in ("dense", "lora", *FORMATS)), ("dense", torch.float32)]
+    ("kind", "dtype"),
+    [*((kind, torch.bfloat16) for kind in ("dense", "lora", "mixed", *FORMATS)), ("dense", torch.float32)],
 )
 def test_experts_in_every_kernel(kind, dtype):
     layer, inputs = experts_for("cuda", dtype, kind, 2000, 4, 32, 640, 384)

@@ -9,10 +9,10 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from safe_ragged import MoE, moe_experts
-from tests.conftest import poisoned_memory
 from tests.support import data, oracle
 from tests.support.accuracy import assert_as_accurate_as_pytorch, error, outputs_and_gradients
 from tests.support.layers import ACTIVATIONS, layer_inputs, loop, ours
+from tests.support.poison import poisoned_memory
 
 
 @pytest.mark.sanitize

@@ -5,21 +5,24 @@ import torch
 
 pytest.importorskip("triton")
 
-from safe_ragged import QuantizedWeights, moe_experts, quantize
-from safe_ragged.formats import Gate
-from safe_ragged.kernels import hopper
-from safe_ragged.kernels.runtime import device, replay
-from safe_ragged.weights import check_projection
-from tests.conftest import poisoned_memory
+from safe_ragged import (
+    LoRA,
+    QuantizedWeights,
+    make_ragged_tensor_metadata,
+    moe_experts,
+    quantize,
+    ragged_matmul,
+    sorted_experts,
+)
+from safe_ragged.kernels.gemm import sm90
 from tests.support.accuracy import error
 from tests.support.ahead_of_time import compile_only
 from tests.support.layers import ACTIVATIONS, layer_inputs
 from tests.support.machine_code import listing, registers_and_stack, unwritten_reads
+from tests.support.poison import poisoned_memory
+from tests.support.products import HOPPER, kernels_for, on_hardware, watching
 
-pytestmark = pytest.mark.skipif(not hopper.IS_KNOWN_RELEASE, reason="needs a Triton that the kernels know")
-on_hopper = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9, reason="needs a Hopper GPU"
-)
+pytestmark = pytest.mark.skipif(not sm90.IS_KNOWN_RELEASE, reason="needs a Triton that the kernels know")
 
 # The format and its options; the dtype, the widths and the activation. No width is a multiple of a tile.
 KINDS = {
@@ -52,29 +55,22 @@ def on_cpu(arguments, dtype):
     return {name: moved(value) for name, value in arguments.items()}
 
 
-def suits(x, expert_ids, w_up, w_down, **others):
-    up, down = (check_projection("w", w, "bias", None, x) for w in (w_up, w_down))
-    return hopper.suits(x, expert_ids, up, down, Gate("swiglu"))
-
-
-@on_hopper
+@pytest.mark.hopper
 @pytest.mark.sanitize
 @pytest.mark.parametrize("n_tokens", TOKEN_COUNTS)
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_layer_is_as_accurate_as_the_pytorch_path_and_repeats(kind, n_tokens, monkeypatch):
-    monkeypatch.setattr(device, "_describe", lambda where: device.Hardware("sm90", 2, True))  # many tiles for each
-    monkeypatch.setattr(replay, "_plans", {})
-    monkeypatch.setattr(replay, "_runs", {})
+def test_the_layer_is_as_accurate_as_the_pytorch_path_and_repeats(kind, n_tokens):
     arguments = layer(kind, n_tokens, "cuda")
-    assert suits(**arguments)
-    with poisoned_memory():
-        got = moe_experts(**arguments)
+    with on_hardware(HOPPER._replace(sms=2)), watching() as products:  # many tiles for each program
+        with poisoned_memory():
+            got = moe_experts(**arguments)
+        assert all(torch.equal(moe_experts(**arguments), got) for _ in range(3))
+    assert products and all(product.kernel.startswith("Hopper") for product in products)
     peer, exact = (moe_experts(**on_cpu(arguments, dtype)) for dtype in (got.dtype, torch.float64))
     assert error(got.cpu(), exact) <= 2 * error(peer, exact)
-    assert all(torch.equal(moe_experts(**arguments), got) for _ in range(3))
 
 
-@on_hopper
+@pytest.mark.hopper
 @pytest.mark.sanitize
 @pytest.mark.parametrize("kind", ["mxfp4", "fp8"])
 @pytest.mark.parametrize("n_tokens", [1, 160])
@@ -88,15 +84,11 @@ def test_nan_stays_in_its_token_and_ids_go_through_the_map(kind, n_tokens):
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@on_hopper
+@pytest.mark.hopper
 @pytest.mark.sanitize
 @pytest.mark.parametrize("name", ["mxfp4", "int4"])
 def test_every_code_and_scale_is_decoded_exactly(name):
     """The rows are the identity, so the product is the matrix. A NaN or an infinity takes its whole output."""
-    from safe_ragged.kernels.hopper.layer import stage_rows
-    from safe_ragged.kernels.hopper.matmul import project
-    from safe_ragged.kernels.hopper.tiles import choose_tiles
-
     codes = torch.randint(256, (1, 256, 64), dtype=torch.uint8, device="cuda")
     if name == "mxfp4":
         scales = torch.arange(256, dtype=torch.uint8, device="cuda")[None, :, None].repeat(1, 1, 4)
@@ -106,23 +98,23 @@ def test_every_code_and_scale_is_decoded_exactly(name):
         zero_points = torch.randint(-(2**31), 2**31, (1, 32, 4), dtype=torch.int32, device="cuda")
         scales = torch.randn(1, 256, 4, device="cuda").bfloat16()
         w = QuantizedWeights.from_int4(codes.view(torch.int32), scales, zero_points=zero_points)
-    x, ids = torch.eye(128, device="cuda").bfloat16(), torch.zeros(128, 1, dtype=torch.int32, device="cuda")
-    projection = check_projection("w", w, "bias", None, x)
-    rows, _, _, blocks, counters = stage_rows(x, ids, None, projection, True)
-    tiles = choose_tiles(ids, projection, False)
-    got, _ = project(rows, None, projection, blocks[tiles.m], counters, None, x.dtype, tiles)
+    x, metadata = torch.eye(128).cuda().bfloat16(), make_ragged_tensor_metadata(torch.tensor([128]).cuda(), 128)
+    with on_hardware(None), watching() as products:
+        got = ragged_matmul(x, w, metadata)
+    assert [product.kernel for product in products] == ["Hopper 4-bit"]
     expected = w.dequantize(torch.bfloat16)[0]
     is_finite = expected.isfinite().all(0)
     assert torch.equal(got[:, is_finite], expected[:, is_finite]) and not got[:, ~is_finite].isfinite().any()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.any_triton
+@pytest.mark.parametrize("kind", ["mxfp4", "zero_points", "fp8"])
 def test_the_kernels_compile_and_fit(kind):
     """No more than a few scalars may spill, and programs must share an SM as their tiles say."""
     with compile_only("sm_90") as compiled:
-        for n_tokens in TOKEN_COUNTS if kind == "mxfp4" else TOKEN_COUNTS[::4]:
+        for n_tokens in TOKEN_COUNTS[:: 2 if kind == "mxfp4" else 4]:
             moe_experts(**layer(kind, n_tokens, "cpu"))
-    matmuls = [kernel for kernel in compiled if kernel.name == "hopper_matmul_kernel"]
+    matmuls = [kernel for kernel in compiled if kernel.name == "packed_matmul_kernel"]
     assert matmuls and not {"matmul_kernel", "batch_matmul_kernel"} & {kernel.name for kernel in compiled}
     for kernel in matmuls:
         registers, stack = registers_and_stack(kernel)
@@ -130,28 +122,62 @@ def test_the_kernels_compile_and_fit(kind):
         assert stack <= 16 and programs * (kernel.metadata.shared + 1024) <= 228 * 1024
 
 
+@pytest.mark.any_triton
 @pytest.mark.parametrize(("name", "n_tokens"), [("int4", 20), ("mxfp4", 80)])
 def test_a_sum_of_one_step_stays_on_hopper_and_ptxas_compiles_it_rightly(name, n_tokens):
     x, weights, w_up, w_down, *_ = layer_inputs("cpu", torch.bfloat16, n_tokens, 2, 8, 256, 128)
     with compile_only("sm_90") as compiled:
         moe_experts(x, torch.randint(8, (n_tokens, 2)), weights, quantize(w_up, name), quantize(w_down, name))
-    assert [unwritten_reads(listing(kernel)) for kernel in compiled if kernel.name == "hopper_matmul_kernel"] == [
+    assert [unwritten_reads(listing(kernel)) for kernel in compiled if kernel.name == "packed_matmul_kernel"] == [
         [],
         [],
     ]
 
 
-def test_other_calls_go_to_the_portable_kernels(monkeypatch):
-    arguments = layer("mxfp4", 20, "cpu")
-    w_up = arguments["w_up"]
-    with compile_only("sm_90"):
-        assert suits(**arguments)
-        for change in (
-            {"x": arguments["x"].half()},
-            {"w_up": w_up.dequantize(torch.bfloat16)},
-            {"w_down": arguments["w_down"].dequantize(torch.bfloat16)},
-            {"w_up": QuantizedWeights.from_mxfp4(w_up.values[:, ::2], w_up.scales[:, ::2])},
-        ):
-            assert not suits(**arguments | change)
-        monkeypatch.setattr(hopper, "IS_KNOWN_RELEASE", False)
-        assert not suits(**arguments)
+@pytest.mark.parametrize(
+    ("kind", "kernel"), [("mxfp4", "Hopper 4-bit"), ("int4", "Hopper 4-bit"), ("fp8", "Hopper FP8")]
+)
+def test_every_forward_product_reaches_them(kind, kernel):
+    arguments = layer(kind, 80, "cpu")
+    x, w_up, w_down, counts = arguments["x"], arguments["w_up"], arguments["w_down"], torch.full((8,), 10)
+    assert kernels_for(ragged_matmul, x, w_up, make_ragged_tensor_metadata(counts, 80)) == [kernel]
+    assert kernels_for(sorted_experts, x, counts, w_up, w_down) == [kernel] * 2
+    assert kernels_for(moe_experts, **arguments | {"x": x.detach().requires_grad_()}) == [kernel] * 2
+    assert kernels_for(moe_experts, **arguments | {"activation": torch.nn.GLU()}) == [kernel] * 2
+
+
+def test_each_product_that_they_do_not_take_goes_to_the_portable_kernels(monkeypatch):
+    arguments, ours = layer("mxfp4", 20, "cpu"), "Hopper 4-bit"
+    x, w_up, w_down = arguments["x"], arguments["w_up"].dequantize(torch.bfloat16), arguments["w_down"]
+    strided = QuantizedWeights.from_mxfp4(w_down.values.mT.contiguous().mT, w_down.scales)
+    for change, expected in (
+        ({}, [ours, ours]),
+        ({"x": x.half(), "b_up": None, "b_down": None}, ["portable batch"] * 2),
+        ({"w_up": w_up}, ["portable", ours]),
+        ({"w_up": quantize(w_up, "nvfp4")}, ["portable", ours]),
+        ({"w_up": quantize(w_up, "int8")}, ["portable", ours]),
+        ({"w_up": quantize(w_up, "int4", quantize_input="token")}, ["portable", ours]),
+        ({"w_down": strided}, [ours, "portable"]),
+        ({"lora_up": LoRA(w_up[..., :8], w_up[:, :8])}, ["portable", "portable", ours]),
+    ):
+        assert kernels_for(moe_experts, **arguments | change) == expected
+    monkeypatch.setattr(sm90, "IS_KNOWN_RELEASE", False)
+    assert kernels_for(moe_experts, **arguments) == ["portable batch"] * 2
+
+
+def test_a_build_of_triton_that_lacks_a_name_gets_the_portable_kernels(monkeypatch):
+    """A nightly calls itself by the next release's number."""
+    monkeypatch.setattr(sm90, "_missing_name", sm90._missing_name.__wrapped__)
+    assert kernels_for(moe_experts, **layer("mxfp4", 20, "cpu")) == ["Hopper 4-bit"] * 2
+    monkeypatch.delattr("triton.experimental.gluon.language.warp_specialize")
+    assert kernels_for(moe_experts, **layer("mxfp4", 20, "cpu")) == ["portable batch"] * 2
+
+
+def test_the_logger_tells_which_kernel_ran_and_why_the_faster_ones_did_not(caplog):
+    arguments = layer("mxfp4", 80, "cpu")
+    with caplog.at_level("DEBUG", "safe_ragged"):
+        kernels_for(moe_experts, **arguments | {"x": arguments["x"].half(), "b_up": None, "b_down": None})
+    *_, batch, up, down = caplog.messages
+    assert batch.startswith("mxfp4 1x32 [8, 448, 640], as one masked batch: no kernel. Not portable batch: there are")
+    assert up.startswith("mxfp4 1x32 [8, 448, 640], on sorted rows: portable. Not Hopper 4-bit: the rows are not bf")
+    assert down.startswith("mxfp4 1x32 [8, 320, 448], on sorted rows: portable.")

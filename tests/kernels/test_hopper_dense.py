@@ -7,18 +7,15 @@ pytest.importorskip("triton")
 
 import safe_ragged
 from safe_ragged import LoRA, moe_experts, quantize
-from safe_ragged.kernels import hopper
-from safe_ragged.kernels.runtime import device, replay
-from tests.conftest import poisoned_memory
+from safe_ragged.kernels.gemm import sm90
 from tests.support.accuracy import assert_agree, assert_as_accurate_as_pytorch, outputs_and_gradients
 from tests.support.ahead_of_time import compile_only
 from tests.support.layers import ACTIVATIONS, layer_inputs, loop, ours
-from tests.support.machine_code import registers_and_stack
+from tests.support.machine_code import listing, registers_and_stack, unwritten_reads
+from tests.support.poison import poisoned_memory
+from tests.support.products import HOPPER, kernels_for, on_hardware
 
-pytestmark = pytest.mark.skipif(not hopper.IS_KNOWN_RELEASE, reason="needs a Triton that the kernels know")
-on_hopper = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9, reason="needs a Hopper GPU"
-)
+pytestmark = pytest.mark.skipif(not sm90.IS_KNOWN_RELEASE, reason="needs a Triton that the kernels know")
 
 # The activation, the dtype, the widths, whether the matrices are transposed, and whether there are biases.
 KINDS = {
@@ -31,22 +28,19 @@ SIZES = [131, 0, 9, 64, 300, 1, 128]
 
 
 @pytest.fixture
-def few_programs(monkeypatch):
+def few_programs():
     """Each takes many tiles, and so goes round its ring."""
-    yield from with_programs(monkeypatch, 3)
+    yield from with_programs(3)
 
 
 @pytest.fixture(params=[3, 100, 300])
-def any_programs(request, monkeypatch):
+def any_programs(request):
     """Of 300, most get no SM until the others have ended."""
-    yield from with_programs(monkeypatch, request.param)
+    yield from with_programs(request.param)
 
 
-def with_programs(monkeypatch, count):
-    monkeypatch.setattr(device, "_describe", lambda where: device.Hardware("sm90", count, True))
-    monkeypatch.setattr(replay, "_plans", {})
-    monkeypatch.setattr(replay, "_runs", {})
-    with poisoned_memory():
+def with_programs(count):
+    with on_hardware(HOPPER._replace(sms=count)), poisoned_memory():
         yield
 
 
@@ -80,7 +74,7 @@ def merged(ids, activation):
     return run
 
 
-@on_hopper
+@pytest.mark.hopper
 @pytest.mark.sanitize
 @pytest.mark.parametrize("gathers", [False, True])
 @pytest.mark.parametrize(
@@ -114,12 +108,12 @@ def test_products_of_integers_are_exact(few_programs, n_in, n_out, transposed, g
         torch.testing.assert_close([got.cpu() for got in run("cuda")], run("cpu"), rtol=0, atol=0)
 
 
-@on_hopper
+@pytest.mark.hopper
 @pytest.mark.sanitize
 @pytest.mark.parametrize("gathers", [False, True])
 def test_long_slices_and_sums_are_exact(any_programs, gathers):
     """They have several groups of tiles, and programs wait for each other between waves."""
-    from safe_ragged.kernels.hopper.dense.order import LONG_SLICE, LONG_SUM
+    from safe_ragged.kernels.gemm.sm90.dense.scheduler import LONG_SLICE, LONG_SUM
 
     sizes, n_in = [2250, 70, LONG_SLICE.value + 2700, 0, 3100], 64 * LONG_SUM.value
     x, w = (torch.randint(-1, 2, shape, device="cuda").bfloat16() for shape in ((sum(sizes), n_in), (5, n_in, 2368)))
@@ -131,7 +125,7 @@ def test_long_slices_and_sums_are_exact(any_programs, gathers):
         assert torch.equal(safe_ragged.ragged_matmul(x, w, metadata, gather_indx=gather), expected)
 
 
-@on_hopper
+@pytest.mark.hopper
 @pytest.mark.sanitize
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_layer_is_as_accurate_as_pytorch_and_repeats(few_programs, kind):
@@ -141,7 +135,7 @@ def test_the_layer_is_as_accurate_as_pytorch_and_repeats(few_programs, kind):
     torch.testing.assert_close(others, [first] * 2, rtol=0, atol=0)
 
 
-@on_hopper
+@pytest.mark.hopper
 @pytest.mark.sanitize
 @pytest.mark.parametrize("gated", [False, True])
 def test_mapped_experts_with_float32_weights_at_changing_token_counts(few_programs, gated):
@@ -154,7 +148,7 @@ def test_mapped_experts_with_float32_weights_at_changing_token_counts(few_progra
         assert_as_accurate_as_pytorch(mapped, loop(expert_map[ids[:n]], plain), inputs)
 
 
-@on_hopper
+@pytest.mark.hopper
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("kind", "rank"), [("whole_tiles", 8), ("interleaved", 72), ("float16", 16)])
 def test_lora_is_as_accurate_as_merging(few_programs, kind, rank):
@@ -163,7 +157,7 @@ def test_lora_is_as_accurate_as_merging(few_programs, kind, rank):
     assert_as_accurate_as_pytorch(adapted(ids, activation), merged(ids, plain), inputs)
 
 
-@on_hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_token_has_the_bits_that_the_kernels_for_small_batches_give(kind):
     (ids, inputs), activation = layer(kind, "cuda"), ACTIVATIONS[KINDS[kind][0]][0]
@@ -176,7 +170,7 @@ def test_a_token_has_the_bits_that_the_kernels_for_small_batches_give(kind):
         assert torch.equal(whole[:20], part)
 
 
-@on_hopper
+@pytest.mark.hopper
 @pytest.mark.sanitize
 def test_unpacked_ranges_of_experts_take_their_own_factors(few_programs):
     ids, (x, weights, *matrices) = layer("whole_tiles", "cuda")
@@ -192,7 +186,7 @@ def test_unpacked_ranges_of_experts_take_their_own_factors(few_programs):
         assert_agree(mine, theirs)
 
 
-@on_hopper
+@pytest.mark.hopper
 @pytest.mark.sanitize
 def test_sorted_rows_after_the_last_slice_are_never_read(few_programs):
     x, _, *matrices = layer_inputs("cuda", torch.bfloat16, 700, 1, len(SIZES), 512, 256, transposed=True)[:4]
@@ -214,7 +208,7 @@ def compiled_for(function, inputs):
     return compiled
 
 
-@pytest.mark.parametrize("kind", ["whole_tiles", "interleaved"])
+@pytest.mark.parametrize("kind", ["whole_tiles", pytest.param("interleaved", marks=pytest.mark.any_triton)])
 def test_the_kernels_compile_and_fit(kind):
     """Only the epilogue that goes back through the gate may spill, and no product may wait for the one before."""
     ids, inputs = layer(kind, "cpu")
@@ -227,18 +221,17 @@ def test_the_kernels_compile_and_fit(kind):
     stacks = [registers_and_stack(kernel)[1] for kernel in products]
     assert all(k.asm["sass"].count("HGMMA") == 4 * k.asm["sass"].count("WARPGROUP.DEPBAR") > 0 for k in products)
     assert stacks.pop(4) <= 160 and max(stacks) <= 32
+    assert [read for kernel in products for read in unwritten_reads(listing(kernel))] == []
 
 
 def test_other_calls_go_to_the_portable_kernels(monkeypatch):
     def takes_hopper(ids, x, weights, w_up, w_down):
-        with compile_only("sm_90") as compiled, torch.no_grad():
-            moe_experts(x, ids, weights, w_up, w_down)
-        return [kernel.name == "dense_matmul_kernel" for kernel in compiled if "matmul" in kernel.name]
+        return [name == "Hopper 16-bit" for name in kernels_for(moe_experts, x, ids, weights, w_up, w_down)]
 
     ids, (x, weights, w_up, w_down) = layer("whole_tiles", "cpu")
     assert takes_hopper(ids, x, weights, w_up, w_down) == [True, True]
     assert takes_hopper(ids[:100], x[:100], weights[:100], w_up, w_down) == [False, False]
     assert takes_hopper(ids, x[:, :496], weights, w_up[:, :496], w_down[..., :496]) == [False, False]
     assert takes_hopper(ids, x.T.contiguous().T, weights, w_up, w_down) == [False, True]
-    monkeypatch.setattr(hopper, "IS_KNOWN_RELEASE", False)
+    monkeypatch.setattr(sm90, "IS_KNOWN_RELEASE", False)
     assert takes_hopper(ids, x, weights, w_up, w_down) == [False, False]

@@ -11,9 +11,9 @@ triton = pytest.importorskip("triton")
 import safe_ragged.kernels  # noqa: E402
 from safe_ragged import reference  # noqa: E402
 from safe_ragged.formats import Gate, Slices  # noqa: E402
-from safe_ragged.kernels import hopper, products  # noqa: E402
-from safe_ragged.kernels.decoding import few_tokens, small_batch  # noqa: E402
-from safe_ragged.kernels.gemm import tiles  # noqa: E402
+from safe_ragged.kernels.gemm import Problem, Rows, Sorted, Unsorted, sm90  # noqa: E402
+from safe_ragged.kernels.gemm.kernel import Tiles  # noqa: E402
+from safe_ragged.kernels.gemm.portable import batch, ragged, table, vector, weight_grad  # noqa: E402
 from safe_ragged.weights import Projection  # noqa: E402
 from tests.support.ahead_of_time import GPUS, compile_only  # noqa: E402
 from tests.support.machine_code import registers_and_stack  # noqa: E402
@@ -22,12 +22,12 @@ from tests.support.machine_code import registers_and_stack  # noqa: E402
 @pytest.fixture
 def portable(monkeypatch):
     """Without Hopper's kernels, which have tests of their own."""
-    monkeypatch.setattr(hopper, "IS_KNOWN_RELEASE", False)
+    monkeypatch.setattr(sm90, "IS_KNOWN_RELEASE", False)
 
 
 def all_kernel_names():
     found = pkgutil.walk_packages(safe_ragged.kernels.__path__, "safe_ragged.kernels.")
-    modules = [importlib.import_module(module.name) for module in found if ".hopper" not in module.name]
+    modules = [importlib.import_module(module.name) for module in found if ".sm90" not in module.name]
     return {name for module in modules for name in vars(module) if name.endswith("_kernel")}
 
 
@@ -70,6 +70,8 @@ def test_every_kernel_compiles_ahead_of_time(gpu, portable):
         expert_layer(4096)
         packed_matmul(4096, torch.bfloat16, "fp8", quantize_input=True)
         packed_matmul(8, torch.bfloat16, "mxfp4")
+        packed_matmul(8, torch.bfloat16, "nvfp4")
+        safe_ragged.kernels.gates.activate(x, Gate("swiglu"))
         packed_matmul(8, torch.float16, "int4", zero_points=True).backward(torch.zeros(8, 256).half())
     assert {kernel.name for kernel in compiled} == all_kernel_names()
     assert all(kernel.asm["hsaco" if gpu == "gfx942" else "cubin"] for kernel in compiled)
@@ -102,16 +104,14 @@ def test_row_counts_cause_no_compilation():
         assert len({kernel.hash for kernel in compiled}) == len(compiled) // 4
 
 
-DENSE = [entry for entry in tiles._tables()["sm90"] if entry[0].format == "dense16"]
+DENSE = [entry for entry in table.tables()["sm90"] if entry[0].format == "dense16"]
 SHIPPED = sorted({(problem.kernel, problem.k_major, choice) for problem, choice in DENSE})
 
 
-@pytest.mark.sanitize
+@pytest.mark.cpu
 @pytest.mark.parametrize(("kernel", "k_major", "choice"), SHIPPED, ids=str)
 def test_every_shipped_tile(kernels, kernel, k_major, choice):
-    """On widths that suit TMA but are no multiple of a tile, with operands whose products are exact."""
-    if kernels.device == "cuda" and torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("these tiles are for Hopper")
+    """In the interpreter, on widths that suit TMA but are no multiple of a tile, with products that are exact."""
     device = kernels.device
 
     def integers(*shape):
@@ -123,26 +123,29 @@ def test_every_shipped_tile(kernels, kernel, k_major, choice):
     w = integers(3, 288, 80).mT if k_major else integers(3, 80, 288)
     gates = Gate("swiglu"), Gate("clamped_swiglu", 1.702, 7.0)
     projection, spans = Projection(w, bias), (slices.sizes, slices.offs)
+    problem = Problem(Rows(x, of_tokens=True), projection, Sorted(slices, 150, gather))
     if kernel in ("matmul", "gathered"):
-        gather = gather if kernel == "gathered" else None
-        got = products.matmul(x, projection, slices, gather, zero_rest=True, tiles=choice)
-        assert torch.equal(got, reference.ragged_matmul(x, projection, *spans, gather))
+        problem = problem._replace(x=Rows(x, of_tokens=kernel == "gathered"), zero_rest=True)
+        got = ragged.KERNEL.launch(problem, choice).rows.values
+        assert torch.equal(got, reference.ragged_matmul(x, projection, *spans, problem.gather))
     elif kernel == "weight_grad":
         grad = integers(150, 288)
         x[140:] = grad[140:] = torch.nan
         _, expected, _ = reference.ragged_matmul_backward(grad, x, projection, *spans, None, (False, True, False))
-        assert torch.equal(products.weight_grad(x, grad, slices, w, tiles=choice), expected)
+        problem = problem._replace(x=Rows(x), projection=Projection(torch.empty_like(w)), grad=Rows(grad))
+        assert torch.equal(weight_grad.KERNEL.launch(problem, choice).rows.values, expected)
     elif kernel == "gated":
         expected = reference.ragged_matmul(x, projection, *spans, gather)
         for gate in gates:
-            out, pre = products.gated_matmul(x, projection, slices, gather, gate, save=True, tiles=choice)
-            assert torch.equal(pre, expected)
-            torch.testing.assert_close(out[:140], reference.gates.apply_gate(pre[:140].float(), gate).bfloat16())
+            result = ragged.KERNEL.launch(problem._replace(gate=gate, save=True), choice)
+            assert torch.equal(result.saved, expected)
+            hidden = reference.gates.apply_gate(expected[:140].float(), gate).bfloat16()
+            torch.testing.assert_close(result.rows.values[:140], hidden)
     else:
-        pre = (x[:2, None] @ w[[2, 0]])[:, 0] + bias[[2, 0]]
-        project = few_tokens.slot_matmul if kernel.endswith("decode") else small_batch.batch_matmul
+        pre, is_masked = (x[:2, None] @ w[[2, 0]])[:, 0] + bias[[2, 0]], kernel.endswith("batch")
+        problem = Problem(Rows(x[:2]), projection, Unsorted(kernels.tensor([[2], [0]]), None, is_masked))
         for gate in gates if kernel.startswith("gated") else [None]:
-            got, _ = project(x[:2], projection, kernels.tensor([[2], [0]]), None, gate, tiles=choice)
+            got = (batch if is_masked else vector).KERNEL.launch(problem._replace(gate=gate), choice).rows.values
             expected = pre if gate is None else reference.gates.apply_gate(pre.float(), gate).bfloat16()
             torch.testing.assert_close(got, expected)
 
@@ -153,5 +156,5 @@ def test_a_tile_that_exceeds_shared_memory_runs_with_fewer_stages():
     slices = Slices(metadata.slice_sizes, metadata.slice_offs, metadata.block_schedule_data, metadata.block_offs_data)
     x, w = (torch.randint(-1, 2, shape, device="cuda").bfloat16() for shape in ((150, 256), (1, 256, 128)))
     for _ in range(2):
-        got = products.matmul(x, Projection(w), slices, tiles=tiles.Tiles(128, 128, 128, 4, 5))
-        assert torch.equal(got, x @ w[0])
+        got = ragged.KERNEL.launch(Problem(Rows(x), Projection(w), Sorted(slices, 150)), Tiles(128, 128, 128, 4, 5))
+        assert torch.equal(got.rows.values, x @ w[0])

@@ -9,8 +9,8 @@ import torch
 pytest.importorskip("triton")
 
 from safe_ragged import QuantizedWeights, make_ragged_tensor_metadata, ragged_matmul, weights
-from safe_ragged.kernels import hopper
-from safe_ragged.kernels.gemm import rounding, unpacking
+from safe_ragged.kernels import rounding
+from safe_ragged.kernels.gemm import sm90, unpacking
 from safe_ragged.kernels.runtime import replay
 from safe_ragged.weights.formats import format_for
 from tests.support.accuracy import assert_as_accurate_as_pytorch, outputs_and_gradients
@@ -21,7 +21,7 @@ from tests.support.replays import assert_same_bits
 
 @pytest.fixture(autouse=True)
 def _portable_and_unplanned(monkeypatch):
-    monkeypatch.setattr(hopper, "IS_KNOWN_RELEASE", False)
+    monkeypatch.setattr(sm90, "IS_KNOWN_RELEASE", False)
     monkeypatch.setattr(replay, "_plans", {})
     monkeypatch.setattr(replay, "_runs", {})
 

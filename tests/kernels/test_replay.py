@@ -18,10 +18,10 @@ import safe_ragged  # noqa: E402
 from safe_ragged import torch_private  # noqa: E402
 from safe_ragged.kernels import rows  # noqa: E402
 from safe_ragged.kernels.runtime import device, empty, hardware, launch, plans, replayed  # noqa: E402
-from tests.conftest import poisoned_memory  # noqa: E402
 from tests.support import oracle  # noqa: E402
 from tests.support.accuracy import outputs_and_gradients  # noqa: E402
 from tests.support.layers import layer_inputs, ours  # noqa: E402
+from tests.support.poison import poisoned_memory  # noqa: E402
 from tests.support.replays import assert_same_bits, never_replayed  # noqa: E402
 
 

@@ -1,5 +1,6 @@
 """The shortcuts through private names: they agree with the ordinary way, and nothing breaks without them."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -15,8 +16,9 @@ from triton.backends.nvidia import driver  # noqa: E402
 
 from safe_ragged import backend, torch_private  # noqa: E402
 from safe_ragged.formats import Slices  # noqa: E402
-from safe_ragged.kernels.gemm.tiles import Tiles  # noqa: E402
-from safe_ragged.kernels.products import matmul  # noqa: E402
+from safe_ragged.kernels.gemm import Problem, Rows, Sorted  # noqa: E402
+from safe_ragged.kernels.gemm.kernel import Tiles  # noqa: E402
+from safe_ragged.kernels.gemm.portable import ragged  # noqa: E402
 from safe_ragged.kernels.runtime import launching, replay, replayed, triton_private  # noqa: E402
 from safe_ragged.weights import Projection  # noqa: E402
 from tests.support.ahead_of_time import compile_only  # noqa: E402
@@ -60,7 +62,11 @@ def c_launcher(monkeypatch):
 
 
 def product(tma):
-    return lambda x, projection, slices: matmul(x, projection, slices, tiles=Tiles(64, 64, 64, 4, 2, tma=tma))
+    def multiply(x, projection, slices):
+        problem = Problem(Rows(x), projection, Sorted(slices, x.shape[0]))
+        return ragged.KERNEL.launch(problem, Tiles(64, 64, 64, 4, 2, tma=tma)).rows.values
+
+    return multiply
 
 
 def operands(n_rows):
@@ -72,6 +78,7 @@ def operands(n_rows):
     )
 
 
+@pytest.mark.any_triton
 @pytest.mark.parametrize("tma", [0, 2])
 def test_a_replay_gives_the_driver_what_triton_gives_it(c_launcher, tma):
     function, other = replayed(product(tma)), operands(200)
@@ -83,12 +90,15 @@ def test_a_replay_gives_the_driver_what_triton_gives_it(c_launcher, tma):
     assert mine == theirs and str(mine).count("map of") == (3 if tma else 0)
 
 
-@pytest.mark.parametrize("change", ["a name is gone", "the release is unknown"])
+@pytest.mark.parametrize("change", ["a name is gone", "the release is unknown", "the launcher differs"])
 def test_another_triton_costs_one_warning(c_launcher, monkeypatch, change):
     if change == "a name is gone":
         monkeypatch.setattr(triton_private, "copy", None)
-    else:
+    elif change == "the release is unknown":
         monkeypatch.setattr(triton_private, "KNOWN_RELEASES", ())
+    else:
+        call = driver.CudaLauncher.__call__
+        monkeypatch.setattr(driver.CudaLauncher, "__call__", lambda run, x, y, *others: call(run, y, x, *others))
     with pytest.warns(RuntimeWarning, match="more host time") as warned:
         for tma in (0, 0, 2):
             replayed(product(tma))(*operands(256))
@@ -123,6 +133,40 @@ def test_the_layer_computes_without_shortcuts(device, prefix, environment, n_war
     assert result.stderr.count("more host time") == n_warnings
 
 
+@pytest.mark.cpu
+def test_weights_on_another_gpu_are_replayed_there(c_launcher, monkeypatch):
+    current, launched_on = [0], []
+
+    class OnGpu1(torch.Tensor):
+        is_cuda, get_device = True, lambda self: 1
+
+    @contextlib.contextmanager
+    def switch_to(gpu):
+        current.append(gpu)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", switch_to)
+    monkeypatch.setattr(torch_private, "current_device", lambda: current[-1], raising=False)
+    monkeypatch.setattr(replay, "PLAIN_TYPES", {torch.Tensor, OnGpu1})
+    monkeypatch.setattr(replay, "enter_context", lambda tensor: None)
+    function, (x, *others) = replayed(product(0)), operands(256)
+    function(x.as_subclass(OnGpu1), *others)
+    c_launcher.side_effect = lambda *arguments: launched_on.append(current[-1])
+    with mock.patch.object(launching, "_compile_and_run", None):
+        function(x.as_subclass(OnGpu1), *others)
+    assert launched_on == [1] and current == [0]
+
+
+def test_without_a_name_of_triton_a_gpu_gets_the_pytorch_path():
+    code = "import torch, triton.tools.ragged_tma as module\ndel module.load_ragged\n" + SCRIPT
+    code += "print(safe_ragged.backend._kernels().NAME)"
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert result.stdout.split()[1:] == ["torch", "torch"], result.stderr
+    assert result.stderr.count("slower PyTorch path") == 1 and "load_ragged" in result.stderr
+
+
+@pytest.mark.cpu
 @pytest.mark.parametrize(("capability", "name"), [((6, 0), "torch"), ((7, 5), "torch"), ((8, 0), "triton")])
 def test_an_old_gpu_takes_the_pytorch_path(monkeypatch, capability, name):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)

@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from safe_ragged import backend
-from safe_ragged.kernels.runtime import device
+from safe_ragged.kernels.runtime import device, replay
 from tests.support.interpreter import pretend_gpu
 
 # The target, and the shared memory that a program may use on it.
@@ -22,7 +22,7 @@ GPUS = {
 
 @contextlib.contextmanager
 def compile_only(gpu):
-    """Turn each launch into a compilation for `gpu`, and yield the list of compiled kernels."""
+    """Turn each launch into a compilation for `gpu`, or for the present one if None. Yield the compiled kernels."""
     compiled, run, empty = [], JITFunction.run, torch.empty_strided
     hardware = device.Hardware("sm90" if gpu == "sm_90" else "generic", 132, gpu == "sm_90")
 
@@ -31,11 +31,12 @@ def compile_only(gpu):
         return compiled[-1]
 
     with (
-        pretend_gpu(GPUS[gpu][0]),
+        pretend_gpu(GPUS[gpu][0]) if gpu else contextlib.nullcontext(),
+        mock.patch.object(replay, "is_direct", lambda tensor: False),
         mock.patch.object(JITFunction, "run", warm_up),
         mock.patch.object(backend, "_forced", "triton"),
         # No kernel runs, and PyTorch still indexes with the results.
         mock.patch.object(torch, "empty_strided", lambda *args, **options: empty(*args, **options).zero_()),
-        mock.patch.object(device, "_describe", lambda device: hardware),
+        mock.patch.object(device, "_describe", lambda device: hardware) if gpu else contextlib.nullcontext(),
     ):
         yield compiled

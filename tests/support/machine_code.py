@@ -12,7 +12,7 @@ def _dump(kernel, tool, *options):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        return subprocess.check_output([tool.path, *options, cubin.name], text=True)
+        return subprocess.check_output([tool.path, *options, cubin.name], text=True, stderr=subprocess.DEVNULL)
 
 
 def registers_and_stack(kernel):

@@ -117,9 +117,7 @@ def test_the_layer_rounds_the_rows_of_both_projections(target, activation):
     assert error(got[0], exact[0]) < 0.3 * min(error(other[0], exact[0]) for other in one_short)
     for position in (1, 3, 4):
         assert error(got[position], exact[position]) < 2e-3 * exact[position].norm()
-    # The fused backward pass takes the routing weights' gradient from the activation before its rounding.
-    expected = one_short[0][2] if activation == "swiglu" else exact[2]
-    assert error(got[2], expected) < 1e-2 * expected.norm()
+    assert error(got[2], exact[2]) < 0.3 * error(one_short[0][2], exact[2])
 
 
 def test_values_that_other_kernels_got_wrong(target):

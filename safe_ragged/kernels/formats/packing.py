@@ -17,6 +17,7 @@ _WHOLE = 2**30
 class Packing(NamedTuple):
     """The constants of a decoder."""
 
+    format: str
     block_out: int
     block_in: int
     run: int
@@ -27,13 +28,16 @@ class Packing(NamedTuple):
     """Whether the sum runs over the projection's outputs."""
 
 
-def packing_of(projection: Projection, tile_inputs: int, transposed: bool) -> Packing:
-    """For tiles that span `tile_inputs` of a packed projection's inputs."""
+def packing_of(projection: Projection, tile_inputs: int, transposed: bool) -> Packing | None:
+    """For tiles that span `tile_inputs` of the projection's inputs. Dense matrices have None."""
+    if projection.scales is None:
+        return None
     block_out, block_in = projection.format.block
     extra_out = projection.format.extra_outputs(projection.values, projection.extra)
     block_in = _WHOLE if block_in >= projection.shape[1] else block_in
     extra_out = _WHOLE if extra_out >= projection.shape[2] else extra_out
-    return Packing(block_out, block_in, math.gcd(block_in, tile_inputs), extra_out, transposed)
+    run = math.gcd(block_in, tile_inputs)
+    return Packing(projection.format.name, block_out, block_in, run, extra_out, transposed)
 
 
 @triton.jit

@@ -3,25 +3,27 @@
 The main loop would decode a weight once for each block of rows, while the tensor cores wait.
 """
 
-from collections.abc import Iterator
-
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ...formats import BLOCK_SIZES, Slices, n_blocks
+from ...formats import BLOCK_SIZES, n_blocks
 from ...weights import Projection
-from ..formats import decoder_constants
+from ..formats import decoder, packing_of
 from ..runtime import cdiv, empty, launch
 from ..runtime.dependent import await_inputs
-from .tiles import Tiles, choose_tiles
+from .kernel import Kernel, Tiles
+from .portable import ragged, table
+from .problem import Kind, Problem, Result
+from .sm90 import dense
 from .weights import kernel_weights, load_bias
 
 # The scratch holds fewer experts than there are, within this bound, but always one.
 MOST_SCRATCH_BYTES = 2**28
 # In an average slice. Below this, writing and reading the scratch costs more than it saves.
 FEWEST_ROWS = 128
+# Of the unpacking: 32 outputs by 256 inputs.
+_TILES = Tiles(1, 32, 256, 4, 1)
 
 
 @triton.jit
@@ -38,8 +40,7 @@ def _copy_schedule(Own, Schedule, BlockOffs, lowest, end, max_blocks):
 @triton.jit(do_not_specialize=["lowest", "end", "max_blocks"])
 def unpack_kernel(
     Out, Bias, OwnSizes, OwnOffs, OwnSchedule, w, Sizes, Offs, BlockOffs, Schedule, n_in, n_out, lowest, end,
-    max_blocks, OUTS: tl.constexpr, INS: tl.constexpr, PACKING: tl.constexpr, DECODE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    max_blocks, OUTS: tl.constexpr, INS: tl.constexpr, PACKING: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Write the experts from `lowest` to `end` as a ragged matmul of their own. `Out` is `[experts, out, in]`."""
     await_inputs(OVERLAP)
@@ -51,7 +52,7 @@ def unpack_kernel(
         outs = (tl.program_id(0) // tiles_in).to(tl.int64) * OUTS + tl.arange(0, OUTS)
         first, is_out, rows = tl.program_id(0) % tiles_in * INS, outs < n_out, own.to(tl.int64) * n_out + outs
         ins = first + tl.arange(0, INS)[None, :]
-        tile = DECODE(w, expert, outs[:, None], is_out[:, None], first, n_in, INS, PACKING)
+        tile = decoder(PACKING.format)(w, expert, outs[:, None], is_out[:, None], first, n_in, INS, PACKING)
         tl.store(Out + rows[:, None] * n_in + ins, tile, mask=is_out[:, None] & (ins < n_in))
         if w.bias is not None:
             if first == 0:
@@ -63,8 +64,12 @@ def unpack_kernel(
         _copy_schedule(OwnSchedule, Schedule, BlockOffs, lowest, end, max_blocks)
 
 
-def suits_unpacking(projection: Projection, n_rows: int) -> bool:
-    return projection.scales is not None and 0 not in projection.shape and n_rows >= FEWEST_ROWS * projection.shape[0]
+def _why_not(problem: Problem) -> str | None:
+    if problem.projection.scales is None or 0 in problem.projection.shape:
+        return "the matrices are not packed"
+    if problem.grouping.n_rows < FEWEST_ROWS * problem.projection.shape[0]:
+        return f"an average slice has fewer than {FEWEST_ROWS} rows"
+    return None
 
 
 def experts_at_a_time(projection: Projection, element_size: int) -> int:
@@ -74,28 +79,37 @@ def experts_at_a_time(projection: Projection, element_size: int) -> int:
     return cdiv(n_experts, cdiv(n_experts, most))
 
 
-def unpacked_ranges(
-    kernel: str, x: Tensor, projection: Projection, slices: Slices, n_rows: int, transposed: bool
-) -> Iterator[tuple[int, Projection, Slices, Tiles]]:
-    """Yield each range's first expert, its dense matrices and slices, and tiles. Each overwrites the last."""
+def _launch(problem: Problem, tiles: Tiles) -> Result:
+    """Each range of experts overwrites the last."""
+    result, problem = problem.allocate(), ragged.with_rounded_rows(problem)
+    x, projection, (slices, n_rows, *_), update = problem.x.values, problem.projection, problem.sorted, problem.update
     (n_experts, n_in, n_out), count = projection.shape, experts_at_a_time(projection, x.element_size())
-    matrices = empty(x, (count, n_out, n_in))
-    dense = Projection(matrices if transposed else matrices.mT)
-    if projection.bias is not None:
-        dense = dense._replace(bias=empty(x, (count, n_out)))
-    tiles = choose_tiles(kernel, dense, n_rows * count // n_experts)
+    matrices, bias = empty(x, (count, n_out, n_in)), None if projection.bias is None else empty(x, (count, n_out))
+    part = problem._replace(
+        projection=Projection(matrices if problem.transposed else matrices.mT, bias), transposed=False
+    )
+    takes_hopper = dense.KERNEL.why_not(part) is None
+    its_tiles = table.tiles(part._replace(grouping=problem.sorted._replace(n_rows=n_rows * count // n_experts)))
     # Any range may hold all rows, so with a program for each tile, most would start only to find none.
-    tiles = tiles._replace(occupancy=tiles.occupancy or cdiv(8, tiles.warps))
+    its_tiles = its_tiles._replace(occupancy=its_tiles.occupancy or cdiv(8, its_tiles.warps))
 
-    level, max_blocks = BLOCK_SIZES.index(tiles.m), n_blocks(count, n_rows, tiles.m)
+    level, max_blocks = BLOCK_SIZES.index(its_tiles.m), n_blocks(count, n_rows, its_tiles.m)
     sizes, offs, schedule = (empty(x, (length,), torch.int32) for length in (count, count, max_blocks))
     own = slices._replace(sizes=sizes, offs=offs, schedule=schedule.as_strided((level + 1, max_blocks), (0, 1), 0))
-    outs, ins = 32, 256
+    part = part._replace(grouping=problem.sorted._replace(slices=own))
     for lowest in range(0, n_experts, count):
         launch(
-            unpack_kernel, (cdiv(n_out, outs) * cdiv(n_in, ins), count), matrices, dense.bias, sizes, offs, schedule,
+            unpack_kernel, (cdiv(n_out, tiles.n) * cdiv(n_in, tiles.k), count), matrices, bias, sizes, offs, schedule,
             kernel_weights(projection), slices.sizes, slices.offs, slices.block_offs.select(0, level),
             slices.schedule.select(0, level), n_in, n_out, lowest, min(lowest + count, n_experts), max_blocks,
-            OUTS=outs, INS=ins, num_warps=4, **decoder_constants(projection, ins, False),
+            OUTS=tiles.n, INS=tiles.k, PACKING=packing_of(projection, tiles.k, False), num_warps=tiles.warps,
         )  # fmt: skip
-        yield lowest, dense, own, tiles
+        part = part._replace(update=update and update.from_expert(lowest))
+        if takes_hopper:
+            dense.write(result, part)
+        else:
+            ragged.write(result, part, its_tiles)
+    return result
+
+
+KERNEL = Kernel("unpacking", (Kind.SORTED,), _why_not, lambda _: _TILES, lambda _: [_TILES], _launch)

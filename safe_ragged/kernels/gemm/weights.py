@@ -8,13 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ...weights import Projection
+from ..formats import decoder
 from ..runtime import Descriptor, suits_tma, whole_descriptor
 from ..stacks import Stack, load_stack
-from .tiles import Tiles
+from .kernel import Tiles
 
 
 class Weights(NamedTuple):
-    """A projection as one argument of a kernel. Its format is in the `decoder_constants`."""
+    """A projection as one argument of a kernel. Its format is in a `Packing`."""
 
     matrices: Stack
     bias: Stack | None
@@ -82,7 +83,7 @@ def weight_columns(n, n_out, BN: tl.constexpr, PAIRING: tl.constexpr):
 @triton.jit
 def load_tile(
     w, Columns, expert, k, ks, is_k, n, columns, is_column, n_in, n_out, DTYPE: tl.constexpr, EVEN_K: tl.constexpr,
-    PACKING: tl.constexpr, DECODE: tl.constexpr,
+    PACKING: tl.constexpr,
 ):  # fmt: skip
     """`[BK, BN]` of the matrices: the steps `ks`, which start at `k`, of the `weight_columns` of `n`.
 
@@ -92,6 +93,7 @@ def load_tile(
         exists = is_k[:, None] & is_column[None, :]
         tile = tl.load(Columns + ks.to(tl.int64)[:, None] * w.matrices.k_stride, mask=exists, other=0)
     else:
+        DECODE: tl.constexpr = decoder(PACKING.format)
         if PACKING.transposed:
             outs = ks.to(tl.int64)[:, None]
             tile = DECODE(w, expert, outs, is_k[:, None], n, n_out, columns.shape[0], PACKING).to(DTYPE)

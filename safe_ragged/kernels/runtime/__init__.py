@@ -1,7 +1,7 @@
 """How a kernel is launched, and how a call is repeated with little host time.
 
 A launcher allocates with `empty` and launches with `launch`. `replayed` runs it once on stand-ins for its tensors,
-whose sizes are `Late` numbers, and from then on calls Triton's C launcher for every size that takes the same branches.
+whose sizes are `Symbol`s, and from then on calls Triton's C launcher for every size that takes the same branches.
 """
 
 from .descriptors import Descriptor, is_aligned, ragged_descriptor, suits_tma, whole_descriptor

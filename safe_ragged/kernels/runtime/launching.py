@@ -11,9 +11,9 @@ from torch import Tensor
 
 from .descriptors import Descriptor
 from .device import enter_context, hardware
-from .late import Late, now
 from .plans import Launched, describe
 from .stand_ins import StandIn, dense_strides
+from .symbols import Symbol, value_of
 
 requests: ContextVar[list[Any] | None] = ContextVar("requests", default=None)
 """While this holds a list, a launch only compiles its kernel and adds it there, and every result is zeros."""
@@ -52,13 +52,13 @@ def map_tuple(function: Callable[[Any], Any], items: Any) -> Any:
 
 
 def present(value: Any) -> Any:
-    """`value` with its stand-ins and late numbers as they are in this call."""
+    """`value` with its stand-ins and symbols as they are in this call."""
     if isinstance(value, StandIn):
         return value.tensor()
     if isinstance(value, Descriptor):
         geometry = {name: present(tuple(getattr(value, name))) for name in ("shape", "strides")}
         return dataclasses.replace(value, base=present(value.base), **geometry).for_triton()
-    return map_tuple(present, value) if isinstance(value, tuple) else now(value)
+    return map_tuple(present, value) if isinstance(value, tuple) else value_of(value)
 
 
 def _compile_and_run(kernel: Any, grid: tuple[int, int], arguments: tuple[Any, ...], constants: dict[str, Any]) -> Any:
@@ -87,7 +87,7 @@ def launch(kernel: Any, grid: tuple[int, int], *arguments: Any, follows: bool = 
         return
     if grid[0] == 0 or grid[1] == 0:
         return
-    constants = {name: int(value) if type(value) is Late else value for name, value in constants.items()}
+    constants = {name: int(value) if type(value) is Symbol else value for name, value in constants.items()}
     tensor = output.whole if isinstance(output, StandIn) else output
     with torch.cuda.device_of(tensor):
         if (requested := requests.get()) is not None:

@@ -24,8 +24,8 @@ import torch
 from ... import torch_private
 from . import triton_private
 from .descriptors import Descriptor
-from .late import Late, now
 from .stand_ins import Memory, Recording, StandIn
+from .symbols import Symbol, value_of
 
 Run = Callable[[int, list[int]], Any]
 """From a stream and the addresses of the argument tensors to the call's result."""
@@ -67,7 +67,7 @@ def _describe(argument: Any, is_specialised: bool) -> Any:
         return dataclasses.replace(argument, base=base), _describe(stand_in, True)
     if isinstance(argument, tuple):
         return [_describe(part, True) for part in argument]
-    if type(argument) is Late:
+    if type(argument) is Symbol:
         _ = argument < 2**31, is_specialised and (argument == 1 or argument % 16 == 0)
     elif argument is not None and type(argument) not in (int, float, bool):
         raise NotImplementedError(f"a {type(argument).__name__} as a kernel's argument is not recorded")
@@ -116,7 +116,7 @@ class _Writer:
     def source(self, value: Any) -> str:
         if isinstance(value, list):
             return "(" + "".join(f"{self.source(part)}, " for part in value) + ")"
-        if value is None or type(value) in (int, bool, Late, Address):
+        if value is None or type(value) in (int, bool, Symbol, Address):
             return repr(value)
         self.scope[name := f"c{len(self.scope)}"] = value
         return name
@@ -132,7 +132,9 @@ class _Writer:
             if isinstance(argument, tuple):
                 descriptor, address = argument
                 shape, strides = list(descriptor.shape), list(descriptor.strides)
-                present = dataclasses.replace(descriptor, shape=[*map(now, shape)], strides=[*map(now, strides)])
+                present = dataclasses.replace(
+                    descriptor, shape=[*map(value_of, shape)], strides=[*map(value_of, strides)]
+                )
                 sources.append(
                     "*encode" + self.source([direct.encoder(n_descriptors, present), address, shape, strides])
                 )

@@ -1,7 +1,7 @@
 """Repeat a launcher's call from a plan, because without CUDA graphs the host bounds a small model.
 
 What a launcher allocates and launches follows from the geometry of its arguments, never from their values. Its first
-call is recorded, with every integer and the sizes and strides of every vector and matrix as `Late` numbers. The plan
+call is recorded, with every integer and the sizes and strides of every vector and matrix as `Symbol`s. The plan
 then serves all calls that take the same branches, so a new token count costs only some arithmetic.
 """
 
@@ -47,7 +47,7 @@ def _inspect(arguments: tuple[Any, ...], facts: list[Any], addresses: list[int])
 
 
 def _split(facts: list[Any]) -> tuple[tuple[Any, ...], list[int]]:
-    """Into what a plan is made for, and the sizes that it takes late."""
+    """Into what a plan is made for, and the sizes that it takes as symbols."""
     kind, sizes = [], []
     for fact in facts:
         if type(fact) is int:
@@ -61,11 +61,11 @@ def _split(facts: list[Any]) -> tuple[tuple[Any, ...], list[int]]:
 
 
 def _stand_in(recording: Recording, memories: list[Memory], argument: Any) -> Any:
-    """Its late numbers are those of `_split`, in that order."""
+    """Its symbols are those of `_split`, in that order."""
     if isinstance(argument, Tensor):
         memories.append(Memory(f"arg{len(memories)}", argument.data_ptr() & 15))
-        late = recording.arithmetic.input if argument.dim() < 3 else int
-        shape, strides = tuple(map(late, argument.shape)), tuple(map(late, argument.stride()))
+        number = recording.arithmetic.input if argument.dim() < 3 else int
+        shape, strides = tuple(map(number, argument.shape)), tuple(map(number, argument.stride()))
         return StandIn(recording, memories[-1], argument, shape, strides)
     if isinstance(argument, tuple):
         return map_tuple(functools.partial(_stand_in, recording, memories), argument)
@@ -101,7 +101,6 @@ def is_direct(tensor: Tensor) -> bool:
         and type(tensor) in PLAIN_TYPES
         and tensor.is_cuda
         and not torch.version.hip
-        and tensor.get_device() == torch_private.current_device()
         and not triton_private.is_watched()
     )
 
@@ -116,6 +115,9 @@ def replayed(launcher: _Launcher) -> _Launcher:
         addresses: list[int] = []
         if not is_direct(first) or requests.get() is not None or not _inspect(arguments, facts, addresses):
             return launcher(*arguments)
+        if first.is_cuda and first.get_device() != torch_private.current_device():
+            with torch.cuda.device(first.get_device()):  # a plan allocates and launches on the current one
+                return call(*arguments)
         if first.dtype is torch.float32:
             facts.append(torch.backends.cuda.matmul.fp32_precision)
         run = _runs.get(key := tuple(facts))

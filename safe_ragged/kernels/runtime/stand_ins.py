@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .late import Arithmetic, now
+from .symbols import Arithmetic, value_of
 
 
 @dataclass(eq=False)
@@ -107,10 +107,10 @@ class StandIn:
     def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> StandIn:
         memory = Memory(f"new{len(self.recording.steps)}", layout=(shape, strides, dtype))
         self.recording.steps.append(memory)
-        whole = torch.empty_strided([*map(now, shape)], [*map(now, strides)], dtype=dtype, device=self.device)
+        whole = torch.empty_strided([*map(value_of, shape)], [*map(value_of, strides)], dtype=dtype, device=self.device)
         return StandIn(self.recording, memory, whole, shape, strides)
 
     def tensor(self) -> Tensor:
         """The view that this stands for in this call."""
-        offset = self.whole.storage_offset() + now(self.offset)
-        return self.whole.as_strided([*map(now, self.shape)], [*map(now, self.strides)], offset)
+        offset = self.whole.storage_offset() + value_of(self.offset)
+        return self.whole.as_strided([*map(value_of, self.shape)], [*map(value_of, self.strides)], offset)

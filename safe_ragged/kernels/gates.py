@@ -1,0 +1,220 @@
+"""The fused activations in float32, and the kernels that apply one, or go back through one, outside a matmul.
+
+A gate is `function(gating, linear, grad, alpha, limit)`. It returns the activation, and from its gradient those of
+`gating` and `linear`. The compiler drops what a caller does not use.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..formats import Gate
+from .operands import halves
+from .runtime import cdiv, empty, launch
+from .runtime.dependent import await_inputs
+
+
+def output_width(width: int, gate: Gate | None) -> int:
+    """What the activation makes of `width` columns."""
+    return width if gate is None else width // gate.n_parts
+
+
+def pairing_of(gate: Gate | None) -> str:
+    """Where the two columns lie that make one output."""
+    return "none" if gate is None or gate.n_parts == 1 else "interleaved" if gate.interleaved else "halves"
+
+
+def gate_constants(gate: Gate | None) -> tuple[float, float]:
+    """A kernel's `alpha` and `limit`."""
+    return (0.0, 0.0) if gate is None else (gate.alpha, gate.limit)
+
+
+@triton.jit
+def _sigmoid(x):
+    """Within a few units in the last place, in half the instructions of `tl.sigmoid`. The tensor cores wait for it."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
+def _glu(gating, linear, grad, share, slope):
+    """For `gating * share * linear`, where `slope` is the derivative of `share`."""
+    left, derivative = gating * share, share + gating * slope
+    d_gating, d_linear = grad * linear * derivative, grad * left
+    return left * linear, d_gating, d_linear
+
+
+@triton.jit
+def _swiglu(gating, linear, grad, alpha, limit):
+    share = _sigmoid(gating)
+    return _glu(gating, linear, grad, share, share * (1 - share))
+
+
+@triton.jit
+def _geglu(gating, linear, grad, alpha, limit):
+    share = 0.5 + 0.5 * tl.erf(gating * 0.7071067811865476)
+    return _glu(gating, linear, grad, share, tl.exp(-0.5 * gating * gating) * 0.3989422804014327)
+
+
+@triton.jit
+def _geglu_tanh(gating, linear, grad, alpha, limit):
+    """(1 + tanh(u)) / 2 is sigmoid(2 u)."""
+    square = gating * gating
+    share = _sigmoid(1.5957691216057308 * gating * (1 + 0.044715 * square))
+    return _glu(gating, linear, grad, share, share * (1 - share) * 1.5957691216057308 * (1 + 0.134145 * square))
+
+
+@triton.jit
+def _clamped_swiglu(gating, linear, grad, alpha, limit):
+    """Comparisons let NaN through, as `clamp` does in PyTorch."""
+    left = tl.where(gating > limit, limit, gating)
+    right = tl.where(linear > limit, limit, tl.where(linear < -limit, -limit, linear)) + 1
+    share = _sigmoid(alpha * left)
+    hidden, d_gating, d_linear = _glu(left, right, grad, share, share * (1 - share) * alpha)
+    return hidden, tl.where(gating <= limit, d_gating, 0.0), tl.where(tl.abs(linear) <= limit, d_linear, 0.0)
+
+
+@triton.jit
+def _relu2(gating, linear, grad, alpha, limit):
+    """It has no linear half. A comparison lets NaN through."""
+    root = tl.where(gating < 0, 0.0, gating)
+    return root * root, 2 * grad * root, linear
+
+
+@triton.constexpr_function
+def gate_function(kind):
+    """The table stands inside the function, where Triton's cache sees the source of each gate."""
+    return {
+        "swiglu": _swiglu,
+        "geglu": _geglu,
+        "geglu_tanh": _geglu_tanh,
+        "clamped_swiglu": _clamped_swiglu,
+        "relu2": _relu2,
+    }[kind]
+
+
+@triton.jit
+def activation(gating, linear, alpha, limit, GATE: tl.constexpr):
+    hidden, _, _ = gate_function(GATE)(gating, linear, gating, alpha, limit)
+    return hidden
+
+
+@triton.jit
+def gated(total, alpha, limit, GATE: tl.constexpr, PAIRING: tl.constexpr):
+    """The epilogue of the projection up, on `[rows, BN]` in the order of `weight_columns`. Pairs halve the width."""
+    if PAIRING == "none":
+        gating, linear = total, total
+    elif PAIRING == "interleaved":
+        gating, linear = tl.split(tl.reshape(total, [total.shape[0], total.shape[1] // 2, 2]))
+    else:
+        gating, linear = halves(total)
+    return activation(gating, linear, alpha, limit, GATE)
+
+
+@triton.jit
+def _load_pre(Pre, rows, is_row, first, inner, PAIRING: tl.constexpr, BLOCK: tl.constexpr):
+    """The gating and the linear columns of `BLOCK` outputs from `first` on, in float32."""
+    columns, pairs = first + tl.arange(0, BLOCK)[None, :], 2 * first + tl.arange(0, 2 * BLOCK)[None, :]
+    inside = is_row & (columns < inner)
+    if PAIRING == "none":
+        gating = tl.load(Pre + rows * inner + columns, mask=inside, other=0).to(tl.float32)
+        linear = gating
+    elif PAIRING == "interleaved":
+        both = tl.load(Pre + rows * 2 * inner + pairs, mask=is_row & (pairs < 2 * inner), other=0).to(tl.float32)
+        gating, linear = tl.split(tl.reshape(both, [rows.shape[0], BLOCK, 2]))
+    else:
+        gating = tl.load(Pre + rows * 2 * inner + columns, mask=inside, other=0).to(tl.float32)
+        linear = tl.load(Pre + rows * 2 * inner + inner + columns, mask=inside, other=0).to(tl.float32)
+    return gating, linear
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def activate_kernel(
+    Out, Pre, n_rows, inner, alpha, limit, GATE: tl.constexpr, PAIRING: tl.constexpr, OVERLAP: tl.constexpr
+):
+    await_inputs(OVERLAP)
+    rows = tl.program_id(0).to(tl.int64) * 4 + tl.arange(0, 4)[:, None]
+    for first in range(0, inner, 256):
+        gating, linear = _load_pre(Pre, rows, rows < n_rows, first, inner, PAIRING, 256)
+        columns, hidden = first + tl.arange(0, 256)[None, :], activation(gating, linear, alpha, limit, GATE)
+        tl.store(Out + rows * inner + columns, hidden, mask=(rows < n_rows) & (columns < inner))
+
+
+def activate(pre: Tensor, gate: Gate) -> Tensor:
+    """From `[rows, width]`, which is dense, to `[rows, inner]`."""
+    out = empty(pre, (pre.shape[0], output_width(pre.shape[1], gate)))
+    launch(
+        activate_kernel, (cdiv(pre.shape[0], 4), 1), out, pre, *out.shape, gate.alpha, gate.limit,
+        GATE=gate.kind, PAIRING=pairing_of(gate), num_warps=4,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["n_slots"])
+def gate_backward_kernel(
+    RowOf, Pre, DPre, Hidden, DWeights, Grad, BiasDots, Weights, weight_token_stride, weight_rank_stride, n_slots,
+    inner, alpha, limit, K: tl.constexpr, GATE: tl.constexpr, PAIRING: tl.constexpr, WEIGHTED: tl.constexpr,
+    SLOTS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """`Grad` is the activation's gradient before weighting. A warp has one slot, so that its sum needs no barrier."""
+    await_inputs(OVERLAP)
+    slots = tl.program_id(0).to(tl.int64) * SLOTS + tl.arange(0, SLOTS)[:, None]
+    row = tl.load(RowOf + slots, mask=slots < n_slots, other=-1).to(tl.int64)
+    at = slots // K * weight_token_stride + slots % K * weight_rank_stride
+    weight = tl.load(Weights + at, mask=slots < n_slots, other=0).to(tl.float32)
+    products = tl.zeros([SLOTS, BLOCK], tl.float32)
+    for first in range(0, inner, BLOCK):
+        columns, pairs = first + tl.arange(0, BLOCK)[None, :], 2 * first + tl.arange(0, 2 * BLOCK)[None, :]
+        inside = (row >= 0) & (columns < inner)
+        gating, linear = _load_pre(Pre, row, row >= 0, first, inner, PAIRING, BLOCK)
+        grad = 0.0 if Grad is None else tl.load(Grad + row * inner + columns, mask=inside, other=0).to(tl.float32)
+        hidden, d_gating, d_linear = gate_function(GATE)(gating, linear, grad * weight, alpha, limit)
+        if Hidden is not None:
+            tl.store(Hidden + row * inner + columns, hidden * weight if WEIGHTED else hidden, mask=inside)
+        if DWeights is not None:
+            products += grad * hidden
+        if DPre is not None:
+            if PAIRING == "none":
+                tl.store(DPre + row * inner + columns, d_gating, mask=inside)
+            elif PAIRING == "interleaved":
+                is_pair = (row >= 0) & (pairs < 2 * inner)
+                tl.store(DPre + row * 2 * inner + pairs, tl.interleave(d_gating, d_linear), mask=is_pair)
+            else:
+                tl.store(DPre + row * 2 * inner + columns, d_gating, mask=inside)
+                tl.store(DPre + row * 2 * inner + inner + columns, d_linear, mask=inside)
+    if DWeights is not None:
+        total = tl.sum(products, 1, keep_dims=True)
+        if BiasDots is not None:
+            total += tl.load(BiasDots + slots, mask=slots < n_slots, other=0)
+        tl.store(DWeights + slots, tl.where(row >= 0, total, 0.0), mask=slots < n_slots)
+
+
+class GateGradient(NamedTuple):
+    """What it takes to go back from the activation's gradient through the routing weights and the gate."""
+
+    gate: Gate
+    pre: Tensor
+    weights: Tensor
+    row_indx: Tensor
+    slots: Tensor
+    """Each row's slot."""
+    bias_dots: Tensor | None
+    """`[tokens, k]`, to be added to the gradient of `weights`."""
+    is_weighted: bool
+    """Whether `hidden` is the activation times its routing weight."""
+    d_pre: Tensor | None
+    hidden: Tensor | None
+    d_weights: Tensor | None
+    """These three are written, where they are given, except for rows in no slice."""
+
+
+def gate_backward(grad: Tensor | None, back: GateGradient) -> None:
+    gate, row_indx = back.gate, back.row_indx
+    launch(
+        gate_backward_kernel, (cdiv(row_indx.numel(), 4), 1), row_indx, back.pre, back.d_pre, back.hidden,
+        back.d_weights, grad, back.bias_dots, back.weights, *back.weights.stride(), row_indx.numel(),
+        output_width(back.pre.shape[1], gate), gate.alpha, gate.limit, K=row_indx.shape[1], GATE=gate.kind,
+        PAIRING=pairing_of(gate), WEIGHTED=back.is_weighted, SLOTS=4, BLOCK=256, num_warps=4,
+    )  # fmt: skip

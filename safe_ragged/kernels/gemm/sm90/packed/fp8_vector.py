@@ -1,0 +1,102 @@
+"""FP8 for very few slots: one matrix-vector product for each, as in `portable.vector`.
+
+A program is one warp, without shared memory or barriers. A tile of the packed kernel spans a whole block of the
+activation, so a few slots would reach only some of the SMs. Here each program rounds its row for itself, which also
+saves a launch.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ....formats.codes import scale_value
+from ....gates import gate_constants, gated
+from ....rounding import scale_for_e4m3
+from ....runtime import cdiv, launch
+from ....runtime.dependent import await_inputs
+from ....slots import id_scalars, load_experts
+from ...kernel import Tiles
+from ...problem import Problem, Result
+from ...weights import kernel_weights
+from .variant import row_pointers
+
+# Four e4m3 values in a word, to float32. Bytes that a loop carries would take a register each.
+_WIDEN = gl.constexpr(
+    "{ .reg .b16 low, high, a, b; .reg .b32 pair; mov.b32 {low, high}, $4;"
+    "cvt.rn.f16x2.e4m3x2 pair, low; mov.b32 {a, b}, pair; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b;"
+    "cvt.rn.f16x2.e4m3x2 pair, high; mov.b32 {a, b}, pair; cvt.f32.f16 $2, a; cvt.f32.f16 $3, b; }"
+)
+
+
+@gluon.constexpr_function
+def _layout(n_blocks, per_thread):
+    """Of `[outputs, blocks, elements]` in one warp. Eight threads share a block, and each has 16 bytes of weights."""
+    return gl.BlockedLayout([1, 1, per_thread], [4 // n_blocks, n_blocks, 8], [1, 1, 1], [2, 1, 0])
+
+
+@gluon.jit(do_not_specialize=["map_length", "n_experts"])
+def fp8_slot_kernel(
+    Out, RowOf, X, w, Ids, Map, token_stride, rank_stride, map_stride, map_length, n_experts, row_stride, k_stride,
+    alpha, limit, K: gl.constexpr, N_IN: gl.constexpr, N_OUT: gl.constexpr, BN: gl.constexpr, BLOCKS: gl.constexpr,
+    GATE: gl.constexpr, POWER_OF_TWO: gl.constexpr, OVERLAP: gl.constexpr,
+):  # fmt: skip
+    """A step is `[BN, BLOCKS, 128]`, and `BLOCKS` of 128 divide `N_IN`. Arguments are as for `slot_matmul_kernel`."""
+    if GATE is not None:
+        await_inputs(OVERLAP)
+    slot = gl.program_id(1)
+    expert = load_experts(Ids, Map, token_stride, rank_stride, map_stride, map_length, slot, slot >= 0, n_experts, K)
+    LAYOUT: gl.constexpr = _layout(BLOCKS, 4)
+    WIDTH: gl.constexpr = BN if GATE is None else BN // 2
+    lanes, n = gl.arange(0, BN, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT))), gl.program_id(0) * WIDTH
+    rows = gl.minimum(n + lanes % WIDTH, N_OUT - 1) + lanes // WIDTH * N_OUT
+    ROW: gl.constexpr = gl.SliceLayout(0, LAYOUT)
+    blocks, words = gl.arange(0, BLOCKS, gl.SliceLayout(1, ROW))[:, None], gl.arange(0, 32, gl.SliceLayout(0, ROW))
+    Words = row_pointers(w.matrices, expert, rows).to(gl.pointer_type(gl.int32))[:, None][:, :, None]
+    Words = gl.multiple_of(Words, [16, 16, 16]) + (32 * blocks + words[None, :])[None, :, :]
+    Scales = row_pointers(w.scales, expert, rows // 128)[:, None][:, :, None] + blocks[None, :, :]
+    kept = expert >= 0
+    coming = gl.load(Words, mask=kept), gl.load(Scales, mask=kept)
+    if GATE is None:  # the projection up has waited for the ids, so the first step is read while that still runs
+        await_inputs(OVERLAP)
+        gl.store(RowOf + slot, gl.where(kept, slot, -1), mask=n == 0)
+
+    if kept:
+        INPUTS: gl.constexpr = gl.SliceLayout(0, _layout(BLOCKS, 16))
+        ks = 128 * gl.arange(0, BLOCKS, gl.SliceLayout(1, INPUTS))[:, None]
+        ks += gl.arange(0, 128, gl.SliceLayout(0, INPUTS))[None, :]
+        Row = X + (slot if GATE is None else slot // K).to(gl.int64) * row_stride
+        THREADS: gl.constexpr = _layout(BLOCKS, 1)
+        sums = gl.zeros([BN, BLOCKS, 8], gl.float32, THREADS)
+        for first in range(0, N_IN // 128, BLOCKS):
+            row = gl.load(Row + (128 * first + ks).to(gl.int64) * k_stride)
+            codes, scales = coming
+            ahead = first + BLOCKS
+            coming = gl.load(Words + 32 * ahead, ahead < N_IN // 128), gl.load(Scales + ahead, ahead < N_IN // 128)
+            row, row_scales = scale_for_e4m3(row, POWER_OF_TWO)
+            row = (row.to(gl.float8e4nv).to(gl.float32) * row_scales)[None, :, :]
+            v = gl.inline_asm_elementwise(_WIDEN, "=r,=r,=r,=r,r", [codes], (gl.float32,) * 4, True, 1)
+            values = gl.join(gl.join(v[0], v[2]), gl.join(v[1], v[3])).reshape([BN, BLOCKS, 128])
+            products = gl.convert_layout(values, row.type.layout, True) * row
+            own = gl.convert_layout(gl.sum(products.reshape([BN, BLOCKS, 8, 16]), 3), THREADS, True)
+            sums += own * gl.convert_layout(scale_value(scales), THREADS, True)
+        total = gl.convert_layout(gl.sum(gl.sum(sums, 2), 1), rows.type.layout, True)
+        if w.bias is not None:
+            total += gl.load(row_pointers(w.bias, expert, rows)).to(gl.float32)
+        if GATE is not None:
+            total = gl.convert_layout(total, gl.BlockedLayout([BN], [32], [1], [0]))
+            total = gated(total.reshape([1, BN]), alpha, limit, GATE, "halves").reshape([WIDTH])
+        outputs = n + gl.arange(0, WIDTH, total.type.layout)
+        gl.store(Out + slot.to(gl.int64) * N_OUT + outputs, total.to(Out.dtype.element_ty), mask=outputs < N_OUT)
+
+
+def launch_vector(problem: Problem, tiles: Tiles) -> Result:
+    """A dropped slot's row is not written. The projection down must come straight after the one up."""
+    (expert_ids, expert_map, _), x, gate, result = problem.unsorted, problem.x.values, problem.gate, problem.allocate()
+    projection = problem.projection
+    launch(
+        fp8_slot_kernel, (cdiv(problem.width, tiles.n), expert_ids.numel()), result.rows.values, result.row_indx, x,
+        kernel_weights(projection), expert_ids, expert_map, *id_scalars(expert_ids, expert_map), projection.shape[0],
+        *x.stride(), *gate_constants(gate), K=expert_ids.shape[1], N_IN=problem.n_in, N_OUT=problem.n_out, BN=tiles.n,
+        BLOCKS=tiles.k // 128, GATE=gate and gate.kind, POWER_OF_TWO=projection.format.input_power_of_two,
+        follows=gate is None, num_warps=tiles.warps,
+    )  # fmt: skip
+    return result

@@ -1,0 +1,98 @@
+"""The producer of Hopper's kernel for packed matrices: one warp, which finds the tiles and starts their copies."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from ....operands import locate
+from ....rows import slice_span
+from ....runtime.dependent import await_inputs
+from ....slots import load_experts
+from ..pipeline import Tile, advance, claim_tile, first_cursor, publish_end, publish_tile, tma_load
+from .variant import row_pointers, weight_rows
+
+
+class Blocks(NamedTuple):
+    """Sorted rows, in blocks of a tile's height. The schedule is the library's own."""
+
+    schedule: Tensor
+    sizes: Tensor
+    offs: Tensor
+    total: Tensor
+    """The number of blocks. The producer has no registers to spare for computing its address."""
+
+
+class Slots(NamedTuple):
+    """Without a sort, each slot is a block of one row. These are the first arguments of `load_experts`."""
+
+    ids: Tensor
+    expert_map: Tensor | None
+    token_stride: int
+    rank_stride: int
+    map_stride: int
+    map_length: int
+
+
+@gluon.jit
+def _find_tile(blocks, n_blocks, n_experts, n_rows, number, P: gl.constexpr):
+    """A dropped slot's tile has no rows."""
+    block, column = locate(number, n_blocks, P.tiles_n, P.group)
+    if P.top_k:
+        Ids, Map, token_stride, rank_stride, map_stride, map_length = blocks
+        expert = load_experts(
+            Ids, Map, token_stride, rank_stride, map_stride, map_length, block, block >= 0, n_experts, P.top_k
+        )
+        start, height = block, (expert >= 0).to(gl.int32)
+    else:
+        entry = gl.load(blocks.schedule + block)
+        expert, skipped = entry & 0xFFFF, ((entry >> 16) & 0xFFFF) * P.m
+        size = gl.minimum(gl.load(blocks.sizes + expert) - skipped, P.m)
+        start, height = slice_span(gl.load(blocks.offs + expert) + skipped, size, n_rows)
+    return Tile(expert, start, height, column * P.n)
+
+
+@gluon.jit
+def _prefetch_scales(w, tile, P: gl.constexpr):
+    """The consumers load the scales themselves. Running ahead of them, this brings them into L2."""
+    CODE: gl.constexpr = "prefetch.global.L2 [$1]; prefetch.global.L2 [$2]; mov.b32 $0, 0;"
+    LAST: gl.constexpr = (P.n_in - 1) // P.block_in
+    lanes = gl.arange(0, P.side if P.block_out == 1 else 32, gl.BlockedLayout([1], [32], [1], [0]))
+    for side in gl.static_range(2):
+        Scales = row_pointers(w.scales, tile.expert, weight_rows(tile.column, lanes, side, P) // P.block_out)
+        gl.inline_asm_elementwise(CODE, "=r,l,l", [Scales, Scales + LAST], gl.int32, False, 1)
+
+
+@gluon.jit
+def produce(X, Matrices, w, pipeline, blocks, Counter, n_experts, n_rows, P: gl.constexpr, OVERLAP: gl.constexpr):
+    STEP: gl.constexpr = Matrices.block_type.shape[1]
+    # From one side's box to the other's. Interleaved, a row of the descriptor has a gate and then its linear partner.
+    DOWN: gl.constexpr = P.side if P.pairing == "none" else P.n_out if P.pairing == "halves" else 0
+    RIGHT: gl.constexpr = P.n_in * STEP // P.k if P.pairing == "interleaved" else 0
+    n_blocks = n_rows if P.top_k else gl.load(blocks.total)
+    at, number = first_cursor(True), gl.program_id(0)
+    while number < n_blocks * P.tiles_n:
+        tile = _find_tile(blocks, n_blocks, n_experts, n_rows, number, P)
+        first = tile.expert * (2 * P.n_out if P.pairing == "halves" else P.n_out) + tile.column
+        if tile.height > 0:
+            _prefetch_scales(w, tile, P)
+            for step in range(P.steps):
+                mbarrier.wait(pipeline.empty.index(at.stage), at.phase)
+                if step == 0:
+                    publish_tile(pipeline, at, tile)
+                full = pipeline.full.index(at.stage)
+                mbarrier.expect(full, X.block_type.nbytes + 2 * P.boxes * Matrices.block_type.nbytes)
+                for i in gl.static_range(2 * P.boxes):
+                    corner = [first + i // 2 * P.box + i % 2 * DOWN, step * STEP + i % 2 * RIGHT]
+                    tma_load(Matrices, corner, full, pipeline.weights.index(at.stage * (2 * P.boxes) + i))
+                if step == 0:
+                    await_inputs(OVERLAP)
+                tma_load(X, [tile.start, step * P.k], full, pipeline.rows.index(at.stage))
+                at = advance(pipeline, at)
+        else:
+            await_inputs(OVERLAP)
+        number = claim_tile(Counter)
+    await_inputs(OVERLAP)
+    publish_end(pipeline, at)

@@ -1,0 +1,87 @@
+"""Rows are copied into the order and the form that Hopper's packed kernel reads through TMA."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ....rounding import scale_for_e4m3
+from ....runtime import cdiv, empty, launch
+from ....runtime.dependent import await_inputs
+from ....slots import id_scalars, load_experts
+from ...problem import Problem, Staged, Unsorted
+from . import MOST_K
+
+
+@triton.jit
+def reorder(rows):
+    """`[rows, columns]`: of each 32 columns, number `8 thread + 4 half + j` goes to `8 j + 2 thread + half`."""
+    return rows.reshape([rows.shape[0], rows.shape[1] // 32, 4, 2, 4]).permute([0, 1, 4, 2, 3]).reshape(rows.shape)
+
+
+@triton.jit(do_not_specialize=["map_length", "n_experts", "n_sources"])
+def stage_rows_kernel(
+    Out, Scales, RowOf, Counters, X, Ids, Map, token_stride, rank_stride, map_stride, map_length, n_experts,
+    row_stride, column_stride, Gather, n_sources, WIDTH: tl.constexpr, K: tl.constexpr, COPIES: tl.constexpr,
+    BLOCKS: tl.constexpr, POWER_OF_TWO: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A program reads one row of `X`, and writes `COPIES`. With `Scales` they are rounded to e4m3, and else reordered.
+
+    With `Ids` there is no sort: a slot's row is its own number, and `RowOf` is written. Otherwise `RowOf` tells where a
+    token's copies go, or `Gather` where a row comes from. The `Counters` of this product and the next are reset.
+    """
+    await_inputs(OVERLAP)
+    own = tl.program_id(0).to(tl.int64)
+    blocks = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+    columns = blocks * 128 + tl.arange(0, 128)[None, :]
+    source, exists = own, columns < WIDTH
+    if Gather is not None:
+        source = tl.load(Gather + own).to(tl.int64)
+        exists &= (source >= 0) & (source < n_sources)
+    values = tl.load(X + source * row_stride + columns.to(tl.int64) * column_stride, mask=exists, other=0)
+    if Scales is None:
+        values = reorder(values)
+    else:
+        values, scales = scale_for_e4m3(values, POWER_OF_TWO)
+    values = values.to(Out.dtype.element_ty)
+    for j in tl.static_range(COPIES):
+        row = own * COPIES + j
+        if Ids is not None or RowOf is None:
+            kept = True
+        else:
+            row = tl.load(RowOf + row).to(tl.int64)
+            kept = row >= 0
+        tl.store(Out + row * WIDTH + columns, values, mask=(columns < WIDTH) & kept)
+        if Scales is not None:
+            tl.store(Scales + row * (WIDTH // 128) + blocks, scales, mask=(blocks < WIDTH // 128) & kept)
+    tl.store(Counters + tl.arange(0, 2), 0, mask=(own == 0) & (tl.program_id(1) == 0))
+    if Ids is not None:
+        ranks = tl.arange(0, triton.next_power_of_2(COPIES))
+        slots, is_own = own * COPIES + ranks, (ranks < COPIES) & (tl.program_id(1) == 0)
+        experts = load_experts(Ids, Map, token_stride, rank_stride, map_stride, map_length, slots, is_own, n_experts, K)
+        tl.store(RowOf + slots, tl.where(experts >= 0, slots, -1), mask=is_own)
+
+
+def stage(problem: Problem) -> tuple[Tensor, Staged]:
+    """Where it is known to which rows a token goes, the token is read once."""
+    x, grouping, format, width = problem.x.values, problem.grouping, problem.projection.format, problem.n_in
+    ids: tuple[Tensor | int | None, ...] = (None,) * 6
+    row_indx, gather, k, copies = None, None, 0, 1
+    if isinstance(grouping, Unsorted):
+        ids = grouping.expert_ids, grouping.expert_map, *id_scalars(grouping.expert_ids, grouping.expert_map)
+        row_indx, k = empty(x, grouping.expert_ids.shape, torch.int32), grouping.expert_ids.shape[1]
+        copies = k if problem.x.of_tokens else 1
+    elif problem.x.of_tokens and grouping.row_indx is not None and grouping.row_indx.shape[1] <= MOST_K:
+        row_indx, copies = grouping.row_indx, grouping.row_indx.shape[1]
+    else:
+        gather = problem.gather
+    rows = empty(x, (grouping.n_rows, width), torch.float8_e4m3fn if format.input_block else x.dtype)
+    scales = empty(x, (grouping.n_rows, width // 128), torch.float32) if format.input_block else None
+    counters, is_first_launch = empty(x, (2,), torch.int32), isinstance(grouping, Unsorted) and problem.x.of_tokens
+    launch(
+        stage_rows_kernel, ((x if gather is None else gather).shape[0], cdiv(width, 1024)), rows, scales, row_indx,
+        counters, x, *ids, problem.projection.shape[0], *x.stride(), gather, x.shape[0],
+        WIDTH=width, K=k, COPIES=copies, BLOCKS=8, POWER_OF_TWO=format.input_power_of_two,
+        follows=not is_first_launch, num_warps=2,
+    )  # fmt: skip
+    return rows, Staged(scales, counters, row_indx if isinstance(grouping, Unsorted) else None)

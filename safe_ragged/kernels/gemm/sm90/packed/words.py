@@ -1,0 +1,38 @@
+"""How a thread of Hopper's 4-bit consumer holds its codes.
+
+It takes one word of eight codes from each block of 32 inputs. Nibbles `j` and `j + 4` of it make a pair in one step,
+which puts the inputs in another order than the tensor cores assume. `staging.reorder` gives the rows that order.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.constexpr_function
+def word_layout():
+    """Of `[outputs, blocks of 32 inputs, threads of a quad]`."""
+    return gl.BlockedLayout([1, 1, 1], [8, 1, 4], [4, 1, 1], [2, 1, 0])
+
+
+@gluon.jit
+def cut_blocks(tile):
+    """Cut `[outputs, n, threads]` into a tuple of `n`."""
+    if tile.shape[1] == 1:
+        return (gl.convert_layout(tile, word_layout(), True),)
+    else:
+        halves = tile.reshape([tile.shape[0], 2, tile.shape[1] // 2, tile.shape[2]])
+        first, second = gl.split(halves.permute([0, 2, 3, 1]))
+        return cut_blocks(first) + cut_blocks(second)
+
+
+@gluon.jit
+def _block(v, FIRST: gl.constexpr):
+    lows = gl.join(gl.join(v[FIRST], v[FIRST + 4]), gl.join(v[FIRST + 2], v[FIRST + 6]))
+    highs = gl.join(gl.join(v[FIRST + 1], v[FIRST + 5]), gl.join(v[FIRST + 3], v[FIRST + 7]))
+    return gl.join(lows, highs).permute([0, 1, 3, 4, 2, 5]).reshape([v[0].shape[0], 32])
+
+
+@gluon.jit
+def arrange(v):
+    """From the eight values of each of two words, pair by pair, to `[outputs, 64]` in the order of `reorder`."""
+    return gl.join(_block(v, 0), _block(v, 8)).permute([0, 2, 1]).reshape([v[0].shape[0], 64])

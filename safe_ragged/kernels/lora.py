@@ -1,0 +1,107 @@
+"""LoRA: rows are first multiplied down to the rank, and the matmul of the matrices takes those as its last steps.
+
+The rows' gradient is the same sum with the factors transposed and swapped. The scale goes into whichever comes first.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..weights import LowRank, Projection
+from .gemm import Problem, Rows, Sorted, Update, run
+from .gemm.gradients import empty_like
+from .runtime import cdiv, empty, launch, power_of_two, strides
+from .runtime.dependent import await_inputs
+from .stacks import Stack, load_stack
+
+
+@triton.jit
+def copy_factor_kernel(
+    Out, out_expert_stride, out_rank_stride, out_column_stride, factor, scale, n_experts, rank, width,
+    EXPERTS: tl.constexpr, RANKS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    n_groups = tl.cdiv(n_experts, EXPERTS)
+    experts = (tl.program_id(0) % n_groups * EXPERTS + tl.arange(0, EXPERTS)[:, None, None]).to(tl.int64)
+    ranks = (tl.program_id(0) // n_groups * RANKS + tl.arange(0, RANKS)[None, :, None]).to(tl.int64)
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]).to(tl.int64)
+    exists = (experts < n_experts) & (ranks < rank) & (columns < width)
+    tile = load_stack(factor, experts, ranks, columns, exists).to(tl.float32) * scale
+    tl.store(Out + experts * out_expert_stride + ranks * out_rank_stride + columns * out_column_stride, tile, exists)
+
+
+def _has_experts_last(factor: Tensor) -> bool:
+    """As PEFT stores B. A program for one expert would use a single element of each sector of memory."""
+    return factor.stride(0) == 1 and factor.shape[0] > 1
+
+
+def _copy(out: Tensor, factor: Tensor, scale: float) -> Tensor:
+    """Write `factor * scale`, `[experts, rank, width]`, to `out`."""
+    (n_experts, rank, width), experts, ranks, columns = factor.shape, 1, 16, 256
+    if _has_experts_last(factor) or _has_experts_last(out):
+        experts = min(power_of_two(n_experts), 64)
+        ranks, columns = 64 // experts, 64
+    launch(
+        copy_factor_kernel, (cdiv(n_experts, experts) * cdiv(rank, ranks), cdiv(width, columns)), out, *out.stride(),
+        Stack(factor, *factor.stride()), scale, *factor.shape,
+        EXPERTS=experts, RANKS=ranks, COLUMNS=columns, num_warps=4,
+    )  # fmt: skip
+    return out
+
+
+def update(
+    x: Rows,
+    low_rank: LowRank,
+    grouping: Sorted,
+    *,
+    transposed: bool = False,
+    zero_rest: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Update:
+    """What the adapter adds to the product of `x`, or if `transposed` to its `input_gradient`."""
+    first, second = (low_rank.b, low_rank.a.mT) if transposed else (low_rank.a.mT, low_rank.b)
+    # Dense copies in the dtype of `x`, which matmuls read with wide loads at any rank.
+    first = _copy(empty(x.values, first.shape), first, low_rank.scale)
+    second = _copy(empty(x.values, second.shape), second, 1.0)
+    narrow = Problem(x, Projection(first.mT), grouping, dtype=dtype, zero_rest=zero_rest, is_narrow=True)
+    return Update(run(narrow).rows.values, second)
+
+
+def with_update(problem: Problem, *, zero_rest: bool = False) -> Problem:
+    """The forward product with its projection's adapter, if that has one."""
+    if (low_rank := problem.projection.low_rank) is None:
+        return problem
+    return problem._replace(update=update(problem.x, low_rank, problem.sorted, zero_rest=zero_rest))
+
+
+@triton.jit(do_not_specialize=["n_slots"])
+def weigh_rows_kernel(
+    Out, Rows, RowOf, Weights, token_stride, rank_stride, n_slots, k, width, OVERLAP: tl.constexpr
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    slots = tl.program_id(0).to(tl.int64) * 64 + tl.arange(0, 64)[:, None]
+    rows = tl.load(RowOf + slots, mask=slots < n_slots, other=-1).to(tl.int64)
+    weights = tl.load(Weights + slots // k * token_stride + slots % k * rank_stride, mask=rows >= 0, other=0)
+    columns = tl.program_id(1) * 16 + tl.arange(0, 16)[None, :]
+    exists = (rows >= 0) & (columns < width)
+    values = tl.load(Rows + rows * width + columns, mask=exists, other=0).to(tl.float32)
+    tl.store(Out + rows * width + columns, values * weights.to(tl.float32), mask=exists)
+
+
+def weigh_rows(rows: Tensor, row_indx: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rank-wide `rows`, each times the routing weight of its slot. That is less work than weighing the gradient."""
+    out = empty(rows, rows.shape, dtype)
+    launch(
+        weigh_rows_kernel, (cdiv(row_indx.numel(), 64), cdiv(rows.shape[1], 16)), out, rows, row_indx, weights,
+        *strides(weights, 2), row_indx.numel(), row_indx.shape[1], rows.shape[1], num_warps=4,
+    )  # fmt: skip
+    return out
+
+
+def factor_gradient(x: Rows, narrow: Tensor, grouping: Sorted, factor: Tensor, *, transposed: bool = False) -> Tensor:
+    """`x[slice].T @ narrow[slice]` for each slice, or that `transposed`, as the gradient of `factor`."""
+    is_copied = _has_experts_last(factor)
+    out = empty(factor, factor.shape) if is_copied else empty_like(factor)
+    run(Problem(x, Projection(out.mT if transposed else out), grouping, grad=Rows(narrow), is_narrow=True))
+    return _copy(empty_like(factor), out, 1.0) if is_copied else out
