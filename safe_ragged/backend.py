@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import importlib
 import os
+import warnings
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Protocol
@@ -133,29 +133,32 @@ class Backend(Protocol):
         """Prepare for each call, which takes a token count, at all counts up to `max_tokens`."""
 
 
-def _load_kernels() -> Backend | None:
-    try:
-        import triton
-    except ImportError:
-        return None
-    if tuple(int(part) for part in triton.__version__.split(".")[:2]) < (3, 6):
-        return None
-    from . import kernels
-
-    return kernels
-
-
 _forced = os.environ.get("SAFE_RAGGED_BACKEND") or None
 if _forced not in (None, "triton", "torch"):
     raise ValueError(f"SAFE_RAGGED_BACKEND: expected 'triton' or 'torch', got {_forced!r}")
-_kernels = None if _forced == "torch" else _load_kernels()
-if _forced == "triton" and _kernels is None:
-    raise ImportError("SAFE_RAGGED_BACKEND=triton needs Triton 3.6 or later, which is not installed")
 
 
-# Triton's interpreter gives wrong products in bfloat16, so it runs our kernels only where they are forced.
-if _forced is None and _kernels is not None and importlib.import_module("triton").knobs.runtime.interpret:
-    _kernels = None
+@functools.cache
+def _kernels() -> Backend:
+    """They are imported for the first tensor that needs them. Without a Triton that serves, it is `reference`."""
+    try:
+        import triton
+
+        if tuple(int(part) for part in triton.__version__.split(".")[:2]) < (3, 6):
+            raise ImportError(f"found Triton {triton.__version__}")
+        from . import kernels
+    except (AttributeError, ImportError) as error:
+        if _forced == "triton":
+            raise ImportError(f"SAFE_RAGGED_BACKEND=triton needs Triton 3.6 or later: {error}") from error
+        message = f"safe_ragged takes its slower PyTorch path, since its kernels need Triton 3.6 or later: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return reference
+    # Triton's interpreter gives wrong products in bfloat16, so it runs our kernels only where they are forced.
+    return reference if _forced is None and triton.knobs.runtime.interpret else kernels
+
+
+if _forced == "triton":
+    _kernels()
 
 
 @functools.cache
@@ -166,11 +169,11 @@ def _runs_kernels(gpu: int) -> bool:
 
 def backend_for(tensor: Tensor) -> Backend:
     """Return `kernels` or `reference`."""
-    if _kernels is None or _forced == "torch" or tensor.dtype == torch.float64:
+    if _forced == "torch" or tensor.dtype == torch.float64:
         return reference
     if _forced == "triton":
-        return reference if tensor.is_meta else _kernels
-    return _kernels if tensor.is_cuda and _runs_kernels(tensor.device.index) else reference
+        return reference if tensor.is_meta else _kernels()
+    return _kernels() if tensor.is_cuda and _runs_kernels(tensor.device.index) else reference
 
 
 def source_digest(root: Path) -> str:
@@ -179,6 +182,7 @@ def source_digest(root: Path) -> str:
 
 
 _DIGEST = source_digest(Path(__file__).parent)
+_INTERPRETS = os.environ.get("TRITON_INTERPRET", "0")
 
 
 def build_name() -> str:
@@ -187,4 +191,4 @@ def build_name() -> str:
     PyTorch's cache on disk knows an inlined operator only by its arguments. Without this one, a graph would keep the
     kernels of another release or back end.
     """
-    return f"{_forced or ('torch' if _kernels is None else 'auto')}-{_DIGEST}"
+    return f"{_forced or 'auto'}-{_INTERPRETS}-{_DIGEST}"

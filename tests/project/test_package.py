@@ -21,9 +21,11 @@ def python(code, **environment):
     return subprocess.run([sys.executable, "-c", code], check=False, **options)
 
 
+@pytest.mark.device
 def test_the_import_loads_no_peer_and_starts_no_gpu():
     code = "import sys, torch, safe_ragged\n"
-    code += "print({'triton_kernels', 'transformers', 'peft', 'safe_ragged.compat'} & set(sys.modules))\n"
+    code += "others = {'triton_kernels', 'transformers', 'peft', 'safe_ragged.compat', 'safe_ragged.kernels'}\n"
+    code += "print(others & set(sys.modules))\n"
     code += "print(torch.cuda.is_initialized())"
     assert python(code).stdout.split() == ["set()", "False"]
 
@@ -43,7 +45,7 @@ def test_it_works_without_triton_or_a_cpp_compiler():
         ("triton", "", "triton"),
         ("torch", "", "torch"),
         ("cuda", "", "SAFE_RAGGED_BACKEND: expected 'triton' or 'torch', got 'cuda'"),
-        ("triton", NO_TRITON, "SAFE_RAGGED_BACKEND=triton needs Triton 3.6 or later, which is not installed"),
+        ("triton", NO_TRITON, "SAFE_RAGGED_BACKEND=triton needs Triton 3.6 or later"),
     ],
 )
 def test_the_environment_forces_a_back_end(device, value, prefix, expected):

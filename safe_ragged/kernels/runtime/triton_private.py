@@ -11,10 +11,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import triton
+from torch import Tensor
 
 from .descriptors import Descriptor
 
-# Before you add a release, run tests/kernels with it on a GPU.
+# Before you add a release, run .ci/gpu with it.
 KNOWN_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 _NEEDS_WRAPPERS = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
 
@@ -51,14 +52,18 @@ class Direct:
             raise NotImplementedError(f"the launcher of Triton {triton.__version__} is not known")
         self.binary = binary  # from 3.8 on, Triton unloads a kernel that nothing refers to
         sent: list[Any] = []
-        probe = copy.copy(binary.run)
+        probe, grid_and_stream = copy.copy(binary.run), [2, 3, 5, 7]
         probe.launch = lambda *arguments: sent.extend(arguments)
-        probe(1, 1, 1, None, binary.function, binary.packed_metadata, None, None, None)
+        probe(*grid_and_stream, binary.function, binary.packed_metadata, None, None, None, marker := object())
+        # A nightly build has the number of a release, so hold its wrapper to what a replay does in its place.
+        *head, last = sent[4:]
+        if sent[:4] != grid_and_stream or last not in (marker, (marker,)) or any(isinstance(it, Tensor) for it in head):
+            raise NotImplementedError("Triton's launcher orders its arguments otherwise, or allocates for a launch")
         inner = binary.run.launch
         self.function = inspect.getclosurevars(inner).nonlocals["launcher"] if inspect.isfunction(inner) else inner
-        self.is_nested = sent[-1] == ()
+        self.is_nested = last is not marker
         """After Triton 3.6, the C function takes the kernel's arguments as one tuple."""
-        self.head = sent[4:-1] if self.is_nested else sent[4:]
+        self.head = head
 
     def encoder(self, position: int, descriptor: Descriptor) -> Encoder:
         """For the kernel's descriptor number `position`. The base of `descriptor` only has to have a dtype."""
