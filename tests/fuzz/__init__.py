@@ -1,0 +1,1 @@
+"""The property-based test of the expert layer. `python -m tests.fuzz --help` tells how to run it for longer."""

@@ -1,0 +1,136 @@
+"""Run a case through the library and through a plain float32 loop, and compare them row by row."""
+
+import functools
+
+import torch
+from torch.nn.functional import gelu, silu
+
+import safe_ragged
+from safe_ragged import ClampedSwiGLU, LoRA
+from tests.support.packed import rounded_rows
+
+from .cases import SCHEMES, routing_of, slice_sizes
+
+ALPHA, LIMIT, LORA_SCALE = 1.702, 4.0, 0.5
+# Of a row's norm. Each is a few roundings in that dtype.
+TOLERANCES = {torch.bfloat16: 0.02, torch.float16: 0.003, torch.float32: 1e-4}
+# Hopper's FP8 tensor cores keep fewer bits of a sum. And an activation that differs in its last bit can round to the
+# next e4m3 number, which is up to an eighth away, in an element that may be most of its row.
+ROUNDED_ROWS, ROUNDED_ACTIVATION = 0.01, 1 / 8
+
+
+def _gather_of(case):
+    """For half the cases of `ragged_matmul`. Some indices lie outside `x`."""
+    if case.seed % 2:
+        return torch.randint(
+            -1, case.n_tokens + 1, (case.n_tokens,), generator=torch.Generator().manual_seed(case.seed)
+        )
+    return None
+
+
+def _with_gradients(case, tensors, function):
+    """The output, and the gradient of each trained tensor, by name."""
+    names = [name for name in case.trained if isinstance(tensors.get(name), torch.Tensor)]
+    leaves = {name: tensors[name].detach().requires_grad_() for name in names}
+    out = function(tensors | leaves)
+    gradients = torch.autograd.grad(out, list(leaves.values()), tensors["grad"]) if leaves else ()
+    return {"output": out.detach(), **dict(zip(names, gradients, strict=True))}
+
+
+def ours(case, tensors):
+    device, (ids, expert_map, _) = tensors["x"].device, routing_of(case)
+
+    def call(t):
+        if case.function == "ragged_matmul":
+            metadata = safe_ragged.make_ragged_tensor_metadata(slice_sizes(case).to(device), case.n_tokens)
+            gather = None if (gather := _gather_of(case)) is None else gather.to(device)
+            return safe_ragged.ragged_matmul(t["x"], t["w_up"], metadata, bias=t.get("b_up"), gather_indx=gather)
+        activation = ClampedSwiGLU(ALPHA, LIMIT) if case.activation == "clamped" else case.activation
+        options = {"b_up": t.get("b_up"), "b_down": t.get("b_down"), "activation": activation}
+        if case.function == "sorted_experts":
+            return safe_ragged.sorted_experts(t["x"], slice_sizes(case).to(device), t["w_up"], t["w_down"], **options)
+        for name in ("up", "down"):
+            options[f"lora_{name}"] = LoRA(t[f"{name}_a"], t[f"{name}_b"], LORA_SCALE) if f"{name}_a" in t else None
+        return safe_ragged.moe_experts(
+            t["x"], ids.to(device), t["weights"], t["w_up"], t["w_down"], **options,
+            expert_map=None if expert_map is None else expert_map.to(device), batch_invariant=case.invariant,
+        )  # fmt: skip
+
+    return _with_gradients(case, tensors, call)
+
+
+def _activate(pre, name, slack):
+    """A clamp passes the gradient up to `slack` beyond its limit."""
+    if name == "relu2":
+        return pre.relu() ** 2
+    if name == "clamped":
+        gate, linear = pre[:, ::2], pre[:, 1::2]
+        gate = gate.detach().clamp(max=LIMIT) + (gate - gate.detach()) * (gate <= LIMIT + slack)
+        linear = linear.detach().clamp(-LIMIT, LIMIT) + (linear - linear.detach()) * (linear.abs() <= LIMIT + slack)
+        return gate * torch.sigmoid(ALPHA * gate) * (linear + 1)
+    gate, linear = pre.chunk(2, dim=1)
+    return {"swiglu": silu, "geglu": gelu, "geglu_tanh": functools.partial(gelu, approximate="tanh")}[name](
+        gate
+    ) * linear
+
+
+def _rounding(case, name):
+    return SCHEMES[getattr(case, name)].options.get("quantize_input")
+
+
+def loop(case, tensors, slack=0.0):
+    experts = routing_of(case)[2].to(tensors["x"].device)
+
+    def project(t, name, rows, e):
+        w, rounding = t[f"w_{name}"], _rounding(case, name)
+        w = w[e] if isinstance(w, torch.Tensor) else dense[name][e]
+        width = rows.shape[1] if rounding == "token" else 128
+        out = (rounded_rows(rows, width, rounding == "e8m0").float() if rounding else rows) @ w
+        if f"{name}_a" in t:
+            out = out + LORA_SCALE * (rows @ t[f"{name}_a"][e]) @ t[f"{name}_b"][e]
+        return out + t[f"b_{name}"][e] if f"b_{name}" in t else out
+
+    def call(t):
+        x, out = t["x"], torch.zeros_like(t["grad"])
+        if case.function == "ragged_matmul" and (gather := _gather_of(case)) is not None:
+            x = torch.cat([x, x.new_zeros(1, case.hidden)])[gather.to(x.device)]
+        for e in range(case.n_experts):
+            tokens, ranks = torch.where(experts == e)
+            rows = project(t, "up", x[tokens], e)
+            if case.function != "ragged_matmul":
+                rows = project(t, "down", _activate(rows, case.activation, slack), e)
+            out = out.index_add(0, tokens, rows * t["weights"][tokens, ranks, None] if "weights" in t else rows)
+        return out
+
+    plain = {name: t.float() if isinstance(t, torch.Tensor) else t for name, t in tensors.items()}
+    dense = {name[2:]: t.dequantize(torch.float32) for name, t in tensors.items() if not isinstance(t, torch.Tensor)}
+    return _with_gradients(case, plain, call)
+
+
+def faults(case, tensors, results):
+    """A line for each result with a row that is wrong."""
+    tolerance = max(TOLERANCES[case.dtype], ROUNDED_ROWS * bool(_rounding(case, "up")))
+    tolerance = max(tolerance, ROUNDED_ACTIVATION * bool(_rounding(case, "down") and "w_down" in tensors))
+    # Where a sum is within its error of the clamp's limit, either gradient is right.
+    slack = 2 * tolerance if case.activation == "clamped" and case.trained else 0.0
+    lower = loop(case, tensors, -slack)
+    upper, found = loop(case, tensors, slack) if slack else lower, []
+    for name, got in results.items():
+        expected, like = lower[name], tensors["grad" if name == "output" else name]
+        if (got.shape, got.dtype) != (like.shape, like.dtype):
+            found.append(f"{name} is {got.dtype} {list(got.shape)}")
+        elif got.numel():
+            # A row can be small by cancellation, and still has the errors of its terms.
+            norms = expected.norm(dim=-1)
+            norms = norms.clamp(min=max(0.25 * expected.shape[-1] ** 0.5, norms.square().mean().sqrt().item()))
+            if name == "weights":  # those terms are the experts' outputs, before weights of about a half
+                norms = norms.maximum(2 * lower["output"].norm(dim=-1)).clamp(min=0.5 * case.hidden**0.5)
+            allowed = tolerance * norms
+            errors = (got.float() - expected).norm(dim=-1) / (allowed + (upper[name] - expected).norm(dim=-1))
+            if wrong := (~(errors <= 1)).sum().item():
+                found.append(
+                    f"{name}: {wrong} of {errors.numel()} rows are off, by up to {errors.max():.3g} tolerances"
+                )
+            elif errors.numel() >= 32 and (typical := errors.square().mean().sqrt()) > 0.5:
+                found.append(f"{name}: an average row is off by {typical:.3g} tolerances")
+    return found

@@ -1,0 +1,119 @@
+"""Find cases that reach every tile of every kernel, each with one step in its sum, several, and a partial last one.
+
+The search only plans calls, so it needs no GPU. What counts in the end is what the real run reaches.
+"""
+
+import dataclasses
+import functools
+import math
+import random
+
+import torch
+
+from safe_ragged import quantize
+from safe_ragged.kernels.gemm import KERNELS
+from tests.support.products import HOPPER, planning
+
+from . import check
+from .cases import SCHEMES, draw, slice_sizes, tensors_of
+
+# So many seeds meet each kernel with each set of tiles. `test_fuzz` fails if they miss a kernel or a tuned tile.
+N_SEEDS = 700
+_OUTPUTS = 384  # whole blocks in every scheme
+
+
+def hardware_for(case, own):
+    """With three SMs, each program takes many tiles."""
+    return {"own": own, "three_sms": own._replace(sms=3), "generic": own._replace(table="generic", overlap=False)}[
+        case.hardware
+    ]
+
+
+@functools.cache
+def _template(name, n_in, dtype):
+    return quantize(torch.zeros(1, n_in, _OUTPUTS, dtype=dtype), SCHEMES[name].format, **SCHEMES[name].options)
+
+
+def unfilled_tensors(case, device="cpu"):
+    """Cheap, since nothing is drawn or rounded."""
+
+    def pack(shape, scheme):
+        w = _template(next(name for name, its in SCHEMES.items() if its is scheme), shape[1], case.dtype)
+        fields = {name: t for name, t in vars(w).items() if isinstance(t, torch.Tensor)}
+        outputs = {
+            name: math.ceil(t.shape[1] * shape[2] / _OUTPUTS) if t.dim() == 3 else 1 for name, t in fields.items()
+        }
+        return dataclasses.replace(
+            w, **{n: t.new_empty(shape[0], outputs[n], *t.shape[2:], device=device) for n, t in fields.items()}
+        )
+
+    return tensors_of(case, device, lambda shape, std: torch.empty(shape, dtype=case.dtype, device=device), pack)
+
+
+def products_of(case, own=HOPPER):
+    with planning(hardware_for(case, own)) as products:
+        check.ours(case, unfilled_tensors(case))
+    return products
+
+
+def _loop(depth, step):
+    return "one step" if depth <= step else "a partial last step" if depth % step else "several steps"
+
+
+def reached_by(product, tiles, sizes):
+    """`(kernel, tiles, loop)` for each kind of loop that the product has with these tiles, on slices of these sizes."""
+    depths = sizes if product.depth is None else [product.depth]
+    return {(product.kernel, tiles, _loop(depth, tiles.k)) for depth in depths if depth and any(sizes)}
+
+
+def targets_of(products):
+    partial = {kernel.name: ["a partial last step"] * kernel.has_partial_steps for kernel in KERNELS}
+    return {
+        (product.kernel, tiles, loop)
+        for product in products
+        for tiles in product.choices
+        for loop in ("one step", "several steps", *partial[product.kernel])
+    }
+
+
+def _aimed(case, products, missing):
+    """Give each product the tiles that reach most of what is `missing`. Return the case, and what it reaches."""
+    sizes, chosen, reached = slice_sizes(case).tolist(), [], set()
+    for product in products:
+        gains = {
+            tiles: reached_by(product, tiles, sizes) & missing - reached for tiles in (product.tiles, *product.choices)
+        }
+        chosen.append(max(gains, key=lambda tiles: len(gains[tiles])))
+        reached |= gains[chosen[-1]]
+    return dataclasses.replace(case, tiles=tuple(chosen)), reached
+
+
+def cover(own=HOPPER, first_seed=0):
+    """Return the cases, and all that they must reach on that hardware."""
+    rng = random.Random(first_seed)
+    drawn = [(case, products_of(case, own)) for case in map(draw, range(first_seed, first_seed + N_SEEDS))]
+    targets = targets_of(product for _, products in drawn for product in products)
+    cases, missing = [], set(targets)
+    for least in (6, 5, 4, 3, 2, 1):  # each case costs compilations, so those that reach most come first
+        for case, products in drawn:
+            case, reached = _aimed(case, products, missing)
+            if len(reached) >= least:
+                cases.append(case)
+                missing -= reached
+    for target in sorted(missing):  # these need sizes that were not drawn
+        kernel, tiles, loop = target
+        near = [case for case, products in drawn if any(it.kernel == kernel and tiles in it.choices for it in products)]
+        steps = {"one step": (0.5, 1), "several steps": (2, 3), "a partial last step": (1.25, 1.5, 2.5)}[loop]
+        for _ in range(200):
+            if target not in missing:
+                break
+            case, (first, second) = rng.choice(near), (tiles.k * rng.choice(steps) for _ in range(2))
+            if rng.random() < 0.5:
+                case = case.with_widths(first, second)
+            else:  # the matrices' gradient sums over a slice
+                case = dataclasses.replace(case, n_experts=1, k=1, n_tokens=int(first), routing="single")
+            case, reached = _aimed(case, products_of(case, own), missing)
+            if reached:
+                cases.append(case)
+                missing -= reached
+    return cases, targets

@@ -1,0 +1,66 @@
+"""The short run of the property-based test, and what keeps the long one whole."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from safe_ragged.kernels.gemm import KERNELS, sm90
+from safe_ragged.kernels.gemm.portable import table
+from safe_ragged.weights import FORMATS
+from tests.support.products import HOPPER
+
+from . import check, coverage, running
+from .cases import SCHEMES, draw, slice_sizes, tensors_of
+
+
+@pytest.mark.parametrize("first", range(0, 600, 200))
+def test_the_pytorch_path(first):
+    cases = [draw(seed, small=True) for seed in range(first, first + 200)]
+    assert [(case, faults) for case in cases if (faults := running.run(case, "cpu")[0])] == []
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("seed", range(24))
+def test_the_portable_kernels_in_the_interpreter(kernels, monkeypatch, seed):
+    monkeypatch.setattr(sm90, "IS_KNOWN_RELEASE", False)
+    case, own, rng = draw(seed, small=True), HOPPER._replace(sms=4, overlap=False), random.Random(seed)
+    case = dataclasses.replace(case, n_tokens=min(case.n_tokens, 24), hardware="own")
+    tiles = tuple(rng.choice(product.choices) for product in coverage.products_of(case, own))
+    assert running.run(dataclasses.replace(case, tiles=tiles), "cpu", own)[0] == []
+
+
+@pytest.mark.skipif(not sm90.IS_KNOWN_RELEASE, reason="needs a Triton that the kernels know")
+def test_the_cases_for_hopper_reach_every_kernel_tile_and_format():
+    cases, targets = coverage.cover()
+    reached = {
+        target
+        for case in cases
+        for product, tiles in zip(coverage.products_of(case), case.tiles, strict=True)
+        for target in coverage.reached_by(product, tiles, slice_sizes(case).tolist())
+    }
+    assert targets - reached == set()
+    assert {kernel for kernel, _, _ in targets} == {kernel.name for kernel in KERNELS}
+    assert {tiles for _, tiles in table.tables()["sm90"]} <= {tiles for _, tiles, _ in targets}
+    assert {SCHEMES[case.up].format for case in cases} == {None, *FORMATS}
+
+
+@pytest.mark.parametrize("fault", ["a row is a tenth too large", "an element is NaN"])
+def test_one_wrong_row_of_any_result_is_found(fault):
+    case = dataclasses.replace(
+        draw(0), function="moe_experts", dtype=torch.bfloat16, up="dense", down="int4", activation="swiglu",
+        n_tokens=200, routing="uniform", trained=("x", "w_up", "b_down", "up_a"), biases=(True, True),
+        ranks=(8, 0),
+    ).with_widths(64, 32)  # fmt: skip
+    tensors = tensors_of(case, "cpu")
+    results = check.ours(case, tensors)
+    assert len(results) == 5 and check.faults(case, tensors, results) == []
+    for name, right in results.items():
+        wrong = right.flatten(0, -2).clone()
+        row = wrong.norm(dim=1).argmax()
+        wrong[row] *= 1.1 if "tenth" in fault else torch.where(torch.arange(wrong.shape[1]) == 3, torch.nan, 1)
+        (line,) = check.faults(case, tensors, results | {name: wrong.view(right.shape)})
+        assert line.startswith(f"{name}: 1 of ")
