@@ -236,6 +236,7 @@ def test_a_copy_that_imports_itself_by_upstreams_name(entered, upstream, install
             del sys.modules[name]
 
 
+@pytest.mark.device
 def test_importing_needs_no_triton_and_starts_no_cuda():
     script = """
 import sys

@@ -38,6 +38,7 @@ SIZES = [
 
 
 @pytest.mark.sanitize
+@pytest.mark.racecheck
 @pytest.mark.parametrize(("n_tokens", "n_experts", "k", "n_groups", "k_groups"), SIZES)
 @pytest.mark.parametrize(
     ("dtype", "score", "group_score", "biased"),

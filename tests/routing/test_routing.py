@@ -38,6 +38,7 @@ def check_topk(logits, k, **options):
 
 
 @pytest.mark.sanitize
+@pytest.mark.racecheck
 @pytest.mark.parametrize("k", [3, 6, 33])
 def test_k_need_not_be_a_power_of_two(target, k):
     ids = (torch.arange(33)[:, None] + torch.arange(k)).to(target.device) % 8
@@ -46,6 +47,7 @@ def test_k_need_not_be_a_power_of_two(target, k):
 
 
 @pytest.mark.sanitize
+@pytest.mark.racecheck
 @pytest.mark.parametrize(
     ("ids", "sizes", "slots"),
     [
@@ -61,6 +63,7 @@ def test_dropped_and_repeated_slots(target, ids, sizes, slots):
 
 
 @pytest.mark.sanitize
+@pytest.mark.racecheck
 def test_minus_one_stays_dropped_under_a_map(target):
     routing = check_route(target.tensor([[0, -1], [3, 1], [4, 2]]), 2, target.tensor([-1, 1, 7, 0]))
     assert routing.row_indx.tolist() == [[-1, -1], [0, 1], [-1, -1]]
@@ -72,6 +75,7 @@ def test_any_integer_dtype_and_strides(target, dtype):
 
 
 @pytest.mark.sanitize
+@pytest.mark.racecheck
 @pytest.mark.parametrize(
     ("n_tokens", "k", "n_experts"),
     [(0, 2, 4), (5, 0, 4), (0, 2, 600), (128, 8, 128), (205, 5, 1), (700, 3, 40), (200, 3, 700), (2100, 4, 3)],
@@ -81,6 +85,7 @@ def test_sizes_on_both_sides_of_each_choice(target, n_tokens, k, n_experts):
 
 
 @pytest.mark.sanitize
+@pytest.mark.racecheck
 def test_a_map_in_a_large_batch(target):
     expert_map = torch.randperm(48, device=target.device)[::2] - 20
     check_route(torch.randint(-2, 26, (400, 4), device=target.device), 16, expert_map)
@@ -115,6 +120,7 @@ def test_a_million_tokens_and_thousands_of_experts(device, n_tokens, k, n_expert
 
 
 @pytest.mark.sanitize
+@pytest.mark.racecheck
 @pytest.mark.parametrize(
     ("n_tokens", "n_experts", "k", "dtype"),
     [
@@ -140,6 +146,7 @@ def test_topk_sizes(target, n_tokens, n_experts, k, dtype):
 
 
 @pytest.mark.sanitize
+@pytest.mark.racecheck
 @pytest.mark.parametrize("biased", [True, False])
 def test_a_large_batch_with_ties_and_rows_that_are_not_finite(target, biased):
     logits = torch.randint(3, (4200, 3), device=target.device).bfloat16()
@@ -185,6 +192,7 @@ def test_topk_at_the_limits(n_tokens, n_experts, k):
 
 
 @pytest.mark.sanitize
+@pytest.mark.racecheck
 @pytest.mark.parametrize("score", ["softmax", "sigmoid"])
 @pytest.mark.parametrize("normalize", [True, False])
 @pytest.mark.parametrize("biased", [True, False])
@@ -204,6 +212,7 @@ def test_ties_go_to_the_lower_id(target, dtype):
 
 
 @pytest.mark.sanitize
+@pytest.mark.racecheck
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("biased", [True, False])
 def test_rows_that_are_not_finite_harm_no_other(target, dtype, biased):
