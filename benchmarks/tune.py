@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 
 from safe_ragged import reference, route
-from safe_ragged.formats import Gate, Slices
+from safe_ragged._core.gates import Gate
+from safe_ragged._core.layouts import Slices
 from safe_ragged.kernels.gemm import Problem, Rows, Sorted, Unsorted
 from safe_ragged.kernels.gemm.kernel import Tiles
 from safe_ragged.kernels.gemm.portable import batch, ragged, table, vector, weight_grad

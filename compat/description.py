@@ -26,7 +26,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from safe_ragged import torch_private
+from safe_ragged._core import torch_private
 from safe_ragged.metadata import RaggedTensorMetadata
 
 # The arguments and fields that hold outputs, those that lead from a wrapper to its tensor, and those whose integers

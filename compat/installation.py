@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from safe_ragged.dispatch import is_plain_eager
+from safe_ragged._core.dispatch import is_plain_eager
 
 from .settings import Setting
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from safe_ragged.dispatch import needs_grad
+from safe_ragged._core.dispatch import needs_grad
 
 from . import settings
 from .description import Description

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safe_ragged.dispatch import needs_grad
+from safe_ragged._core.dispatch import needs_grad
 
 from . import opaque
 from .installation import Arguments, Installation

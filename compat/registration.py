@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from safe_ragged.checks import check_memory, may_be_freed
+from safe_ragged._core.checks import check_memory, may_be_freed
 
 from . import settings, upstream
 from .description import parse, rebuild

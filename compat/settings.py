@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from safe_ragged.torch_private import is_exporting
+from safe_ragged._core.torch_private import is_exporting
 
 ARGUMENT = "global settings"
 """Their name in the description of a call. No parameter of upstream's can have it."""

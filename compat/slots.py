@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from safe_ragged.checks import FLOATS, INTEGERS, check_count, check_devices, check_size, check_tensor
-from safe_ragged.dispatch import is_plain_eager, needs_grad
-from safe_ragged.formats import MAX_ROWS, MAX_TOPK_EXPERTS
+from safe_ragged._core.checks import FLOATS, INTEGERS, check_count, check_devices, check_size, check_tensor
+from safe_ragged._core.dispatch import is_plain_eager, needs_grad
+from safe_ragged._core.limits import MAX_ROWS, MAX_TOPK_EXPERTS
+from safe_ragged._core.torch_private import is_exporting
 from safe_ragged.routing import Routing, choose_experts, route, topk_route
-from safe_ragged.torch_private import is_exporting
 
 from .installation import Installation, data_of
 

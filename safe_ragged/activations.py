@@ -8,7 +8,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from .formats import Gate
+from ._core.gates import Gate
 from .reference.gates import apply_gate
 
 Activation = Literal["swiglu", "geglu", "geglu_tanh", "relu2"] | Callable[[Tensor], Tensor]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from .checks import INTEGERS, check_devices, check_size, check_tensor
+from ._core.checks import INTEGERS, check_devices, check_size, check_tensor
 from .reference.routing import local_ids
 from .reference.rows import wide
 

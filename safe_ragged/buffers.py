@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .checks import check_count, check_size
+from ._core.checks import check_count, check_size
 
 _INT64_MAX = 2**63 - 1
 

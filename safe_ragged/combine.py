@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from .backend import backend_for
-from .checks import FLOATS, check_devices, check_size, check_tensor, floats_for
-from .dispatch import can_skip_operator
-from .operators import define, fake_gradients, place_gradients
+from ._core.checks import FLOATS, check_devices, check_size, check_tensor, floats_for
+from ._core.dispatch import can_skip_operator
+from ._ops.backend import backend_for
+from ._ops.registration import define, fake_gradients, place_gradients
 from .routing import Routing
 
 

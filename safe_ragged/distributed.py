@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.distributed import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from .agreement import Call, check_same_call, check_same_layer
+from ._core.agreement import Call, check_same_call, check_same_layer
+from ._core.dispatch import autocast, needs_grad
+from ._core.sharding import reset_linear
+from ._core.torch_private import all_to_all
 from .combine import combine, spread
-from .dispatch import autocast, needs_grad
 from .layer import MoE, WideLinear
 from .moe import moe_experts
 from .routing import Routing, route
-from .sharding import reset_linear
-from .torch_private import all_to_all
 
 __all__ = ["shard_experts"]
 

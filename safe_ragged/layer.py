@@ -10,18 +10,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from ._core.checks import FLOATS, check_count, check_devices, check_local, check_mask, check_memory
+from ._core.dispatch import is_autocast, is_plain_eager, own_shape
+from ._core.gates import Gate
+from ._core.limits import MAX_ROWS, MAX_TOPK_EXPERTS
+from ._core.sharding import draw_uniform, groups_beyond, is_sharded, reset_linear
+from ._core.torch_private import is_in_autograd_function
+from ._ops.linear import invariant_linear
 from .activations import Activation, fused_gate
 from .balancing import Routed, check_counts, sum_over
-from .checks import FLOATS, check_count, check_devices, check_local, check_mask, check_memory
 from .combine import fill_unused
-from .dispatch import is_autocast, is_plain_eager, own_shape
-from .formats import MAX_ROWS, MAX_TOPK_EXPERTS, Gate
-from .invariance import invariant_linear
 from .moe import moe_experts
 from .reference.gates import apply_gate
 from .routing import GroupScore, Score, check_groups_and_scale, check_score, choose_experts, route
-from .sharding import draw_uniform, groups_beyond, is_sharded, reset_linear
-from .torch_private import is_in_autograd_function
 from .weights import QuantizableExperts, QuantizedWeights
 
 if TYPE_CHECKING:

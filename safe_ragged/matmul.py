@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import backend_for
-from .checks import INTEGERS, check_count, check_devices, check_size, check_tensor, floats_for
-from .dispatch import autocast, can_skip_operator, require
+from ._core.checks import INTEGERS, check_count, check_devices, check_size, check_tensor, floats_for
+from ._core.dispatch import autocast, can_skip_operator, require
+from ._core.limits import MAX_SLOTS
+from ._ops.backend import backend_for
+from ._ops.registration import define, fake_gradients, place_gradients
 from .metadata import RaggedTensorMetadata, check_metadata
-from .operators import define, fake_gradients, place_gradients
-from .routing import MAX_SLOTS
 from .weights import Projection, QuantizedWeights, check_projection, flatten_packing, rebuild
 
 

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import formats
-from .backend import backend_for, build_name
-from .checks import INTEGERS, check_count, check_devices, check_memory, check_size, check_tensor
-from .dispatch import can_skip_operator, require
-from .formats import BLOCK_SIZES, MAX_ROWS, MAX_SLICES, N_BLOCK_SIZES, layout_for_rows, metadata_layout
+from ._core import layouts
+from ._core.checks import INTEGERS, check_count, check_devices, check_memory, check_size, check_tensor
+from ._core.dispatch import PLAIN_TYPES, can_skip_operator, require
+from ._core.layouts import BLOCK_SIZES, N_BLOCK_SIZES, layout_for_rows, metadata_layout
+from ._core.limits import MAX_ROWS, MAX_SLICE_ROWS, MAX_SLICES
+from ._ops.backend import backend_for, build_name
 
 _INT32 = (torch.int32,)
 
@@ -71,17 +72,17 @@ class RaggedTensorMetadata:
     @staticmethod
     def n_blocks(n_slices: int, n_total_rows: int, block_size: int) -> int:
         """The most blocks that `n_total_rows` rows can need, however they fall into `n_slices` slices."""
-        return formats.n_blocks(n_slices, n_total_rows, block_size)
+        return layouts.n_blocks(n_slices, n_total_rows, block_size)
 
     @staticmethod
     def max_n_blocks(n_slices: int, n_total_rows: int) -> int:
         """The width of the schedule: `n_blocks` for the smallest block size."""
-        return formats.n_blocks(n_slices, n_total_rows, BLOCK_SIZES[0])
+        return layouts.n_blocks(n_slices, n_total_rows, BLOCK_SIZES[0])
 
     @staticmethod
     def block_sizes_log2() -> range:
         """The base-2 logarithms of `block_sizes()`."""
-        return range(formats.FIRST_BLOCK_LOG2, formats.FIRST_BLOCK_LOG2 + N_BLOCK_SIZES)
+        return range(layouts.FIRST_BLOCK_LOG2, layouts.FIRST_BLOCK_LOG2 + N_BLOCK_SIZES)
 
     @staticmethod
     def block_sizes() -> list[int]:
@@ -143,7 +144,7 @@ def metadata_from_base(base: Tensor, n_slices: int, n_total_rows: int) -> Ragged
 
 def _check_memory(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
-        if type(tensor) in formats.PLAIN_TYPES:  # a compiler runs these operators on fake tensors
+        if type(tensor) in PLAIN_TYPES:  # a compiler runs these operators on fake tensors
             check_memory(name, tensor)
 
 
@@ -199,7 +200,7 @@ def make_ragged_tensor_metadata(slice_sizes: Tensor, n_total_rows: int, *, check
         sizes = slice_sizes.long()
         require((sizes >= 0).all(), "slice_sizes: expected no negative size, got one")
         require(
-            (sizes <= formats.MAX_SLICE_ROWS).all(),
+            (sizes <= MAX_SLICE_ROWS).all(),
             "slice_sizes: expected at most 524288 rows (32768 blocks of 16) in a slice, got more",
         )
         require(sizes.sum() <= n_total_rows, "slice_sizes: expected a sum of at most n_total_rows, got more")

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._core.checks import FLOATS, check_count, check_devices, check_size, check_tensor, floats_for
+from ._core.dispatch import autocast
+from ._core.gates import Gate
+from ._core.limits import MAX_HOPPER_SLOTS, MAX_SLICES
+from ._ops.adapted import adapted_experts
+from ._ops.experts import fused_experts
 from .activations import Activation, fused_gate
-from .adapted import adapted_experts
-from .checks import FLOATS, check_count, check_devices, check_size, check_tensor, floats_for
 from .combine import combine, fill_unused
-from .dispatch import autocast
-from .formats import MAX_HOPPER_SLOTS, MAX_SLICES, Gate
-from .fused import fused_experts
 from .matmul import project
 from .metadata import RaggedTensorMetadata
 from .reference.gates import apply_gate, gate_apart

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._core.checks import INTEGERS, check_count, check_devices, check_size, check_tensor
+from ._core.dispatch import can_skip_operator, needs_grad
+from ._core.gates import Gate
+from ._core.limits import MAX_SLOTS
+from ._core.torch_private import is_exporting
+from ._ops.backend import backend_for
+from ._ops.registration import define, fake_gradients, place_gradients
 from .activations import Activation
-from .backend import backend_for
-from .checks import INTEGERS, check_count, check_devices, check_size, check_tensor
-from .dispatch import can_skip_operator, needs_grad
-from .formats import Gate
 from .metadata import make_ragged_tensor_metadata
 from .moe import Bias, Matrices, Up, check_experts, unfused_experts
-from .operators import define, fake_gradients, place_gradients
-from .routing import MAX_SLOTS
-from .torch_private import is_exporting
 from .weights import Projection
 
 _N_DIFFERENTIABLE = 5

@@ -9,21 +9,19 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from .backend import backend_for
-from .checks import INTEGERS, check_count, check_devices, check_size, check_tensor, floats_for
-from .dispatch import can_skip_operator
-from .formats import MAX_ROWS, MAX_SLICES, MAX_TOPK_EXPERTS, Groups, empty_routing
+from ._core.checks import INTEGERS, check_count, check_devices, check_size, check_tensor, floats_for
+from ._core.dispatch import can_skip_operator
+from ._core.layouts import Groups, empty_routing
+from ._core.limits import MAX_SLICES, MAX_SLOTS, MAX_TOPK_EXPERTS
+from ._ops.backend import backend_for
+from ._ops.registration import define
 from .metadata import RaggedTensorMetadata, metadata_from_base
-from .operators import define
 
 Score = Literal["softmax", "sigmoid"]
 GroupScore = Literal["top2", "max"]
 
 # The defaults of `n_groups`, `k_groups`, `group_score` and `scale`, which need no check.
 _PLAIN = (1, None, "top2", 1.0)
-
-# Kernels round the slot count up to their blocks in 32 bits.
-MAX_SLOTS = MAX_ROWS + 1 - 2**20
 
 
 @dataclass

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .backend import backend_for
-from .checks import check_count
-from .formats import MAX_ROWS
+from ._core.checks import check_count
+from ._core.limits import MAX_ROWS
+from ._ops.backend import backend_for
 from .layer import MoE
 from .weights import LoRA
 

@@ -9,7 +9,7 @@ import hypothesis
 import pytest
 import torch
 
-from safe_ragged import backend
+from safe_ragged._ops import backend
 from tests.support.poison import poisoned_memory
 from tests.support.upstream import load_upstream
 

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from safe_ragged import metadata as ours
-from safe_ragged.checks import INTEGERS, check_tensor
-from safe_ragged.dispatch import is_plain_eager
+from safe_ragged._core.checks import INTEGERS, check_tensor
+from safe_ragged._core.dispatch import is_plain_eager
 from safe_ragged.metadata import RaggedTensorMetadata
 from safe_ragged.routing import Routing, route
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from safe_ragged.dispatch import is_plain_eager
+from safe_ragged._core.dispatch import is_plain_eager
 from safe_ragged.routing import Routing
 
 from .. import opaque, results, settings, slots

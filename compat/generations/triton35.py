@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from safe_ragged.checks import INTEGERS, check_count, check_devices, check_size, check_tensor
-from safe_ragged.formats import BLOCK_SIZES, MAX_ROWS, MAX_SLICES
+from safe_ragged._core.checks import INTEGERS, check_count, check_devices, check_size, check_tensor
+from safe_ragged._core.layouts import BLOCK_SIZES
+from safe_ragged._core.limits import MAX_ROWS, MAX_SLICES
 from safe_ragged.metadata import RaggedTensorMetadata, make_ragged_tensor_metadata
 from safe_ragged.routing import Routing, route
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..checks import FLOATS
+from .._core.checks import FLOATS
 from .config import Recipe, Rounding, Scheme
 from .headers import Header
 from .names import Group, Role

@@ -16,8 +16,9 @@ from pathlib import Path
 import torch
 
 from .. import __version__, compat
-from ..backend import backend_for
-from ..formats import BLOCK_SIZES, MAX_ROWS, MAX_SLICE_ROWS, MAX_SLICES
+from .._core.layouts import BLOCK_SIZES
+from .._core.limits import MAX_ROWS, MAX_SLICE_ROWS, MAX_SLICES
+from .._ops.backend import backend_for
 from ..metadata import RaggedTensorMetadata, make_ragged_tensor_metadata
 
 _REAL_SOURCE = "layer 2 of ibm-granite/granite-3.1-1b-a400m-instruct (Apache-2.0)"

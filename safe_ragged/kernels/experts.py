@@ -9,7 +9,8 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ..formats import Gate, Slices, layout_for_rows
+from .._core.gates import Gate
+from .._core.layouts import Slices, layout_for_rows
 from ..weights import Projection
 from . import lora
 from .gates import GateGradient, activate

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..formats import Gate
+from .._core.gates import Gate
 from .operands import halves
 from .runtime import cdiv, empty, launch
 from .runtime.dependent import await_inputs

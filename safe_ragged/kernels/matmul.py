@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..formats import Slices, layout_for_rows
+from .._core.layouts import Slices, layout_for_rows
 from ..weights import Projection
 from .gemm import Problem, Rows, Sorted, run
 from .gemm.gradients import input_gradient, weight_gradient

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..formats import Slices
+from .._core.layouts import Slices
 from .runtime import cdiv, empty, launch, power_of_two, replayed, strides
 from .runtime.dependent import await_inputs
 from .slots import id_scalars, load_experts

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..formats import Gate
+from .._core.gates import Gate
 from ..weights import Projection, round_rows
 from .gates import apply_gate, gate_gradient
 from .low_rank import FactorGradients, add_input_gradient, add_update

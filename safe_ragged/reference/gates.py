@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from ..formats import Gate
+from .._core.gates import Gate
 
 
 def _halves(pre: Tensor, gate: Gate) -> tuple[Tensor, ...]:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._core.layouts import FIRST_BLOCK_LOG2, N_BLOCK_SIZES, layout_for_rows, metadata_layout
 from ..buffers import PaddedLayout
-from ..formats import FIRST_BLOCK_LOG2, N_BLOCK_SIZES, layout_for_rows, metadata_layout
 
 
 def _running_sum(values: Tensor) -> Tensor:

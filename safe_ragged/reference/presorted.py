@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..formats import Gate, layout_for_rows
+from .._core.gates import Gate
+from .._core.layouts import layout_for_rows
 from ..weights import Projection
 from .fused import experts, experts_backward
 from .metadata import make_metadata

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-from ..formats import Groups, RoutingTensors
+from .._core.layouts import Groups, RoutingTensors
 from .metadata import make_metadata
 from .rows import wide
 

@@ -13,8 +13,8 @@ from transformers import activations
 from transformers.integrations.moe import _default_apply_gate
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
+from .._core.checks import FLOATS
 from ..activations import Activation, ClampedSwiGLU
-from ..checks import FLOATS
 from ..moe import run_experts
 from ..routing import route
 from ..weights import LoRA, QuantizedWeights

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from ..checks import check_count
-from ..formats import MAX_SLICE_ROWS
+from .._core.checks import check_count
+from .._core.limits import MAX_SLICE_ROWS
 from ..matmul import ragged_matmul
 from ..metadata import make_ragged_tensor_metadata
 from ..weights import QuantizedWeights

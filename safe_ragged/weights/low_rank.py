@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..checks import check_devices, check_size, check_tensor, floats_for
+from .._core.checks import check_devices, check_size, check_tensor, floats_for
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..checks import check_devices, check_size, check_tensor
-from ..formats import PLAIN_TYPES
+from .._core.checks import check_devices, check_size, check_tensor
+from .._core.dispatch import PLAIN_TYPES
 from .formats import DENSE, Format, format_for
 from .low_rank import LowRank
 from .quantized import QuantizedWeights

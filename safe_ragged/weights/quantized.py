@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from ..checks import FLOATS, check_size, check_tensor
+from .._core.checks import FLOATS, check_size, check_tensor
 from .formats import FORMATS, format_for
 from .formats.fp8 import FP8
 from .schemes import InputRounding, check_block, constant_size, grouped_scheme, scheme_for

@@ -5,8 +5,8 @@ from typing import Any, Literal
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from ..checks import check_count, check_tensor
-from ..formats import MAX_ROWS
+from .._core.checks import check_count, check_tensor
+from .._core.limits import MAX_ROWS
 from .formats import FORMATS, WHOLE_ROW, write_scheme
 
 InputRounding = bool | Literal["e8m0", "token"]

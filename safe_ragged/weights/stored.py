@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..checks import FLOATS
-from ..sharding import is_sharded
+from .._core.checks import FLOATS
+from .._core.sharding import is_sharded
 from .label import PARTS, Label, check_same_format, tensors_of
 from .quantized import FormatName, QuantizedWeights, quantize
 

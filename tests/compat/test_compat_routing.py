@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from safe_ragged import compat
+from safe_ragged._core.layouts import BLOCK_SIZES
 from safe_ragged.compat import installation
 from safe_ragged.compat.upstream import found
-from safe_ragged.formats import BLOCK_SIZES
 from tests.support import oracle
 
 pytest.importorskip("triton_kernels")

@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import safe_ragged
-from safe_ragged import MoE, moe_experts, ragged_matmul, route, topk_route, torch_private
+from safe_ragged import MoE, moe_experts, ragged_matmul, route, topk_route
+from safe_ragged._core import torch_private
 from tests.support import oracle
 from tests.support.layers import layer_inputs, ours
 

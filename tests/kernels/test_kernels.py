@@ -10,7 +10,8 @@ triton = pytest.importorskip("triton")
 
 import safe_ragged.kernels  # noqa: E402
 from safe_ragged import reference  # noqa: E402
-from safe_ragged.formats import Gate, Slices  # noqa: E402
+from safe_ragged._core.gates import Gate  # noqa: E402
+from safe_ragged._core.layouts import Slices  # noqa: E402
 from safe_ragged.kernels.gemm import Problem, Rows, Sorted, Unsorted, sm90  # noqa: E402
 from safe_ragged.kernels.gemm.kernel import Tiles  # noqa: E402
 from safe_ragged.kernels.gemm.portable import batch, ragged, table, vector, weight_grad  # noqa: E402

@@ -15,7 +15,7 @@ triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
 import safe_ragged  # noqa: E402
-from safe_ragged import torch_private  # noqa: E402
+from safe_ragged._core import torch_private  # noqa: E402
 from safe_ragged.kernels import rows  # noqa: E402
 from safe_ragged.kernels.runtime import device, empty, hardware, launch, plans, replayed  # noqa: E402
 from tests.support import oracle  # noqa: E402

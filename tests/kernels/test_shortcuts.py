@@ -14,8 +14,9 @@ triton = pytest.importorskip("triton")
 
 from triton.backends.nvidia import driver  # noqa: E402
 
-from safe_ragged import backend, torch_private  # noqa: E402
-from safe_ragged.formats import Slices  # noqa: E402
+from safe_ragged._core import torch_private  # noqa: E402
+from safe_ragged._core.layouts import Slices  # noqa: E402
+from safe_ragged._ops import backend  # noqa: E402
 from safe_ragged.kernels.gemm import Problem, Rows, Sorted  # noqa: E402
 from safe_ragged.kernels.gemm.kernel import Tiles  # noqa: E402
 from safe_ragged.kernels.gemm.portable import ragged  # noqa: E402
@@ -114,7 +115,7 @@ ids, inputs = torch.randint(4, (20, 2), device=device), layer_inputs(device, tor
 for _ in range(3):
     torch.testing.assert_close(ours(ids)(*inputs), loop(ids)(*inputs))
     assert oracle.routing_as_lists(safe_ragged.route(ids, 4)) == oracle.routing(ids, 4)
-print(safe_ragged.torch_private.shortcuts, safe_ragged.backend.backend_for(ids).NAME)
+print(safe_ragged._core.torch_private.shortcuts, safe_ragged._ops.backend.backend_for(ids).NAME)
 """
 
 
@@ -160,7 +161,7 @@ def test_weights_on_another_gpu_are_replayed_there(c_launcher, monkeypatch):
 
 def test_without_a_name_of_triton_a_gpu_gets_the_pytorch_path():
     code = "import torch, triton.tools.ragged_tma as module\ndel module.load_ragged\n" + SCRIPT
-    code += "print(safe_ragged.backend._kernels().NAME)"
+    code += "print(safe_ragged._ops.backend._kernels().NAME)"
     result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert result.stdout.split()[1:] == ["torch", "torch"], result.stderr
     assert result.stderr.count("slower PyTorch path") == 1 and "load_ragged" in result.stderr

@@ -8,7 +8,8 @@ import torch
 
 triton = pytest.importorskip("triton")
 
-from safe_ragged import MoE, backend, warm_up  # noqa: E402
+from safe_ragged import MoE, warm_up  # noqa: E402
+from safe_ragged._ops import backend  # noqa: E402
 from safe_ragged.kernels.runtime import device  # noqa: E402
 from tests.support.interpreter import pretend_gpu  # noqa: E402
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import safe_ragged
 from safe_ragged import RaggedTensorMetadata, make_ragged_tensor_metadata, remap_ragged_tensor_metadata
-from safe_ragged.backend import backend_for
-from safe_ragged.formats import metadata_layout
+from safe_ragged._core.layouts import metadata_layout
+from safe_ragged._ops.backend import backend_for
 from tests.support import oracle
 
 B = [3, 0, 17, 5]

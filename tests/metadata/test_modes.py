@@ -12,7 +12,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import safe_ragged
-from safe_ragged import backend, make_ragged_tensor_metadata, reference, remap_ragged_tensor_metadata
+from safe_ragged import make_ragged_tensor_metadata, reference, remap_ragged_tensor_metadata
+from safe_ragged._ops import backend
 from tests.support import oracle
 
 B = [3, 0, 17, 5]

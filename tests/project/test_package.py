@@ -50,7 +50,7 @@ def test_it_works_without_triton_or_a_cpp_compiler():
 )
 def test_the_environment_forces_a_back_end(device, value, prefix, expected):
     pytest.importorskip("triton")
-    code = "import torch; from safe_ragged.backend import backend_for\n"
+    code = "import torch; from safe_ragged._ops.backend import backend_for\n"
     code += f"print(backend_for(torch.empty(1, device={device!r})).NAME)"
     result = python(prefix + code, SAFE_RAGGED_BACKEND=value)
     assert (result.stdout or result.stderr).strip().endswith(expected)

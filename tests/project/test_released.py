@@ -16,7 +16,7 @@ from torch.utils._pytree import SERIALIZED_TYPE_TO_PYTHON_TYPE
 
 import safe_ragged
 import safe_ragged.compat
-from safe_ragged.formats import layout_for_rows
+from safe_ragged._core.layouts import layout_for_rows
 
 DATA = Path(__file__).parents[1] / "data"
 RELEASES = {

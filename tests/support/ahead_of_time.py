@@ -7,7 +7,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from safe_ragged import backend
+from safe_ragged._ops import backend
 from safe_ragged.kernels.runtime import device, replay
 from tests.support.interpreter import pretend_gpu
 

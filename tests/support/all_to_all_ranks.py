@@ -18,7 +18,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from safe_ragged import MoE, torch_private
+from safe_ragged import MoE
+from safe_ragged._core import torch_private
 from safe_ragged.distributed import shard_experts
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -8,8 +8,8 @@ from unittest import mock
 
 import torch
 
-from safe_ragged import torch_private
-from safe_ragged.formats import PLAIN_TYPES
+from safe_ragged._core import torch_private
+from safe_ragged._core.dispatch import PLAIN_TYPES
 from safe_ragged.kernels.runtime import launching, replay, triton_private
 
 

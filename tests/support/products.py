@@ -4,7 +4,7 @@ import contextlib
 from typing import NamedTuple
 from unittest import mock
 
-from safe_ragged import backend
+from safe_ragged._ops import backend
 from safe_ragged.kernels.gemm import select
 from safe_ragged.kernels.runtime import device, launching, replay
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from safe_ragged import torch_private
+from safe_ragged._core import torch_private
 from safe_ragged.kernels.runtime import device, replay
 from tests.support.direct import direct_launches
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...formats import Gate, Slices
+from ..._core.gates import Gate
+from ..._core.layouts import Slices
 from ...weights import Projection
 from ..gates import GateGradient, output_width
 from ..rows import spread, zero_rest

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ...formats import BLOCK_SIZES, n_blocks
+from ..._core.layouts import BLOCK_SIZES, n_blocks
 from ...weights import Projection
 from ..formats import decoder, packing_of
 from ..runtime import cdiv, empty, launch

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ...formats import layout_for_rows
+from ..._core.layouts import layout_for_rows
 from ..runtime import cdiv, empty, hardware, launch, replayed
 from .writer import LAYOUT_NAMES, layout_arguments, share_schedule, write_metadata
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ... import reference
-from ...formats import metadata_layout
+from ..._core.layouts import metadata_layout
 from ..runtime import cdiv, empty, launch, replayed
 from .writer import (
     LAYOUT_NAMES,

@@ -8,13 +8,13 @@ import torch
 import triton
 import triton.language as tl
 
-from ... import formats
+from ..._core import layouts
 from ...buffers import PaddedLayout
 from ..runtime import cdiv, power_of_two
 
-FIRST_LOG2 = tl.constexpr(formats.FIRST_BLOCK_LOG2)
-N_SIZES = tl.constexpr(formats.N_BLOCK_SIZES)
-N_SIZES_PADDED = tl.constexpr(power_of_two(formats.N_BLOCK_SIZES))
+FIRST_LOG2 = tl.constexpr(layouts.FIRST_BLOCK_LOG2)
+N_SIZES = tl.constexpr(layouts.N_BLOCK_SIZES)
+N_SIZES_PADDED = tl.constexpr(power_of_two(layouts.N_BLOCK_SIZES))
 
 LAYOUT_NAMES = ["sizes_at", "sizes_stride", "offs_at", "offs_stride", "block_offs_at", "schedule_at", "schedule_stride"]
 

@@ -4,7 +4,7 @@ import functools
 
 from torch import Tensor
 
-from ...formats import Groups, RoutingTensors, empty_routing
+from ..._core.layouts import Groups, RoutingTensors, empty_routing
 from ..runtime import empty, replayed
 from . import sort_bits, sort_large, sort_small
 from .choice import launch_topk, new_choice

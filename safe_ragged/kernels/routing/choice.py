@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...formats import Groups
+from ..._core.layouts import Groups
 from ..runtime import cdiv, empty, launch, power_of_two, replayed, strides
 from ..runtime.dependent import await_inputs
 from .ranking import best_experts, log_scores, softmax

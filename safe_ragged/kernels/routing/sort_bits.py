@@ -8,7 +8,7 @@ counts, which saves a launch for the scan but is quadratic, and so `suits` limit
 import triton
 import triton.language as tl
 
-from ...formats import N_BLOCK_SIZES, RoutingTensors, layout_for_rows
+from ..._core.layouts import N_BLOCK_SIZES, RoutingTensors, layout_for_rows
 from ..metadata.writer import (
     FIRST_LOG2,
     LAYOUT_NAMES,

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...formats import RoutingTensors
+from ..._core.layouts import RoutingTensors
 from ..metadata import make
 from ..metadata.writer import LAYOUT_NAMES, write_metadata
 from ..runtime import cdiv, empty, launch, power_of_two

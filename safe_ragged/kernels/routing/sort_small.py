@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...formats import N_BLOCK_SIZES, RoutingTensors, layout_for_rows
+from ..._core.layouts import N_BLOCK_SIZES, RoutingTensors, layout_for_rows
 from ..metadata.writer import (
     FIRST_LOG2,
     LAYOUT_NAMES,

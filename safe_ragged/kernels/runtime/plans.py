@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 
-from ... import torch_private
+from ..._core import torch_private
 from . import triton_private
 from .descriptors import Descriptor
 from .stand_ins import Memory, Recording, StandIn

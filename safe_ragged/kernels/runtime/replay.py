@@ -13,8 +13,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from ... import torch_private
-from ...formats import CACHED_PLANS, PLAIN_TYPES
+from ..._core import torch_private
+from ..._core.dispatch import PLAIN_TYPES
+from ..._core.layouts import CACHED_PLANS
 from ...weights import FORMATS, Format
 from . import triton_private
 from .device import enter_context

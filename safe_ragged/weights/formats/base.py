@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from ...checks import check_devices, check_size, check_tensor
+from ..._core.checks import check_devices, check_size, check_tensor
 
 WHOLE_ROW = 2**31
 """The `input_block` of rows that have one scale each. No row is as wide."""

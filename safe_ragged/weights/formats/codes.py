@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...checks import FLOATS
+from ..._core.checks import FLOATS
 from .blocks import largest_in_blocks
 
 E2M1_MAX = 6.0

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from ...checks import FLOATS, check_size, check_tensor
+from ..._core.checks import FLOATS, check_size, check_tensor
 from .base import Format, Packed
 from .blocks import from_blocks, to_blocks
 from .codes import round_to_e4m3, scale_value

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...checks import FLOATS, check_size, check_tensor
+from ..._core.checks import FLOATS, check_size, check_tensor
 from .base import Format, Packed
 from .blocks import from_blocks, to_blocks
 from .codes import join_nibbles, round_to_integers, split_nibbles

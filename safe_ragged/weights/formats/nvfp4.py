@@ -7,7 +7,7 @@ float16's range.
 import torch
 from torch import Tensor
 
-from ...checks import check_tensor
+from ..._core.checks import check_tensor
 from .base import Format, Packed
 from .blocks import from_blocks, largest_in_blocks, to_blocks
 from .codes import E2M1_MAX, E4M3_MAX, SMALLEST_SCALE, e2m1_values, join_nibbles, round_to_e2m1

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from triton.tools.ragged_tma import store_ragged
 
-from ....formats import BLOCK_SIZES, n_blocks
+from ...._core.layouts import BLOCK_SIZES, n_blocks
 from ...gates import gated, output_width
 from ...operands import halves, locate, precision
 from ...rounding import round_rows

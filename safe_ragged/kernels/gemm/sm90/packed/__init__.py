@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from .....formats import MAX_HOPPER_SLOTS
+from ....._core.limits import MAX_HOPPER_SLOTS
 from ....runtime import cdiv, hardware, suits_tma
 from ...kernel import Kernel, Tiles, why_not_by_slot
 from ...problem import Kind, Problem, Result

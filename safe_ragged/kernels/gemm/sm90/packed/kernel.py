@@ -18,7 +18,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from .....formats import BLOCK_SIZES, n_blocks
+from ....._core.layouts import BLOCK_SIZES, n_blocks
 from .....weights import Projection
 from ....gates import gate_constants, pairing_of
 from ....rows import zero_rest

@@ -1,4 +1,4 @@
-"""The formats that the kernels, the PyTorch path and the operators share."""
+"""How the metadata and the routing lie in memory, for the kernels, the PyTorch path and the operators alike."""
 
 from __future__ import annotations
 
@@ -9,26 +9,14 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .buffers import PaddedLayout, TrustedLayout
+from ..buffers import PaddedLayout, TrustedLayout
 
 FIRST_BLOCK_LOG2 = 4
 N_BLOCK_SIZES = 5 if torch.version.hip else 4
 BLOCK_SIZES = tuple(1 << (FIRST_BLOCK_LOG2 + i) for i in range(N_BLOCK_SIZES))
 
-# A schedule entry is `(block index << 16) + slice` in an int32, and -1 ends the schedule.
-MAX_SLICES = 2**16 - 1
-MAX_SLICE_ROWS = 2**15 * BLOCK_SIZES[0]
-MAX_ROWS = 2**31 - 1
-# Top-k keeps a token's logits in registers.
-MAX_TOPK_EXPERTS = 2**14
-# One slice may hold all slots, and Hopper's kernels do not check that the schedule does.
-MAX_HOPPER_SLOTS = MAX_SLICE_ROWS
-
 # Eager calls are bound by host time, so what follows from their sizes is kept.
 CACHED_PLANS = 1024
-
-# Any other subclass of `Tensor` may hold no values, or want to see each operation.
-PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
 _Result = TypeVar("_Result")
 
@@ -102,21 +90,3 @@ class Slices(NamedTuple):
     schedule: Tensor
     block_offs: Tensor
     """Never the caller's. Hopper's dense kernels count their tiles in its first entry, and leave that at 0 again."""
-
-
-class Gate(NamedTuple):
-    """An activation that the kernels fuse. `alpha` and `limit` belong to "clamped_swiglu"."""
-
-    kind: str
-    alpha: float = 0.0
-    limit: float = 0.0
-
-    @property
-    def n_parts(self) -> int:
-        """The columns that make one output: a gate and a linear one, except in "relu2"."""
-        return 1 if self.kind == "relu2" else 2
-
-    @property
-    def interleaved(self) -> bool:
-        """Whether gate and linear columns alternate. Otherwise the gate is the first half."""
-        return self.kind == "clamped_swiglu"

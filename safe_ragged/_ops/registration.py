@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checks import check_memory, may_be_freed
-from .dispatch import autocast, refuse_func_grad, refuse_tangents
+from .._core.checks import check_memory, may_be_freed
+from .._core.dispatch import autocast, refuse_func_grad, refuse_tangents
 
 # What autocast casts in an operator that multiplies, which is one whose first argument is `x`.
 _OPERANDS = frozenset(("x", "w", "bias", "w_up", "w_down", "b_up", "b_down"))

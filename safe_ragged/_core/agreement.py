@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.distributed import DeviceMesh
 
 from .checks import FLOATS
-from .layer import MoE
 
 _OPTIONS = (
     "n_experts", "hidden", "inner", "k", "score", "normalize", "n_groups", "k_groups", "group_score", "scale",
@@ -20,7 +19,7 @@ _OPTIONS = (
 )  # fmt: skip
 
 
-def _describe(layer: MoE) -> dict[str, str]:
+def _describe(layer: nn.Module) -> dict[str, str]:
     activation = getattr(layer.activation, "__qualname__", None) or repr(layer.activation)
     facts = {name: repr(getattr(layer, name)) for name in _OPTIONS}
     facts["activation"] = re.sub(r" at 0x\w+", "", activation)
@@ -29,7 +28,7 @@ def _describe(layer: MoE) -> dict[str, str]:
     return facts
 
 
-def check_same_layer(layer: MoE, mesh: DeviceMesh) -> int:
+def check_same_layer(layer: nn.Module, mesh: DeviceMesh) -> int:
     """Require the same options, shapes and dtypes on all ranks. Return a number that tells this layer from others."""
     own = _describe(layer), int.from_bytes(os.urandom(7), "big")
     gathered = [own] * mesh.size()

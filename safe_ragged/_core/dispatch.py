@@ -11,7 +11,9 @@ from torch.autograd import forward_ad
 
 from . import torch_private
 from .checks import check_memory, may_be_freed
-from .formats import PLAIN_TYPES
+
+# Any other subclass of `Tensor` may hold no values, or want to see each operation.
+PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
 
 def is_plain_eager(*tensors: Tensor | None) -> bool:

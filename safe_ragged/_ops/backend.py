@@ -13,9 +13,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from . import reference
-from .formats import Gate, Groups, RoutingTensors
-from .weights import Projection
+from .. import reference
+from .._core.gates import Gate
+from .._core.layouts import Groups, RoutingTensors
+from ..weights import Projection
 
 Gradients = tuple[Tensor | None, ...]
 """One entry for each of `needs`, which is None where that is false."""
@@ -146,7 +147,7 @@ def _kernels() -> Backend:
 
         if tuple(int(part) for part in triton.__version__.split(".")[:2]) < (3, 6):
             raise ImportError(f"found Triton {triton.__version__}")
-        from . import kernels
+        from .. import kernels
     except (AttributeError, ImportError) as error:
         if _forced == "triton":
             raise ImportError(f"SAFE_RAGGED_BACKEND=triton needs Triton 3.6 or later: {error}") from error
@@ -181,7 +182,7 @@ def source_digest(root: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(root.rglob("*.py")))).hexdigest()[:16]
 
 
-_DIGEST = source_digest(Path(__file__).parent)
+_DIGEST = source_digest(Path(__file__).parents[1])
 _INTERPRETS = os.environ.get("TRITON_INTERPRET", "0")
 
 

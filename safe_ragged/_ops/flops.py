@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.flop_counter import register_flop_formula
 
-from . import adapted, fused, invariance, matmul, presorted
-from .formats import Gate
+from .. import matmul, presorted
+from .._core.gates import Gate
+from . import adapted, experts, linear
 
 
 def _counts(operator: Any, function: Callable[..., Any]) -> Callable[[Callable[..., int]], None]:
@@ -41,7 +42,7 @@ def _ragged_matmul_backward(grad: Tensor, x: Tensor, needs: list[bool], **others
     return 2 * grad.numel() * x.shape[1] * (needs[0] + needs[1])
 
 
-@_counts(torch.ops.safe_ragged.invariant_linear, invariance._invariant_linear)
+@_counts(torch.ops.safe_ragged.invariant_linear, linear._invariant_linear)
 def _invariant_linear(x: Tensor, result: Tensor, **others: Any) -> int:
     return 2 * result.numel() * x.shape[1]
 
@@ -60,12 +61,12 @@ def _backward(n_rows: int, x: Tensor, pre: Tensor, activation: str, needs: Seque
     return up * (recomputes + need_x + need_w_up) + down * (need_hidden + need_w_down)
 
 
-@_counts(torch.ops.safe_ragged.experts, fused._experts)
+@_counts(torch.ops.safe_ragged.experts, experts._experts)
 def _experts(x: Tensor, expert_ids: Tensor, activation: str, result: tuple[Tensor, Tensor], **others: Any) -> int:
     return sum(_products(expert_ids.numel(), x, result[1], activation))
 
 
-@_counts(torch.ops.safe_ragged.experts_backward, fused._experts_backward)
+@_counts(torch.ops.safe_ragged.experts_backward, experts._experts_backward)
 def _experts_backward(
     x: Tensor, expert_ids: Tensor, pre: Tensor, activation: str, needs: list[bool], **others: Any
 ) -> int:

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.dispatch import can_skip_operator, needs_grad
+from .._core.gates import Gate
+from .._core.torch_private import is_exporting
+from ..weights import Projection, flatten_packing, rebuild
 from .backend import backend_for
-from .dispatch import can_skip_operator, needs_grad
-from .formats import Gate
-from .operators import define, fake_gradients, place_gradients
-from .torch_private import is_exporting
-from .weights import Projection, flatten_packing, rebuild
+from .registration import define, fake_gradients, place_gradients
 
 _N_DIFFERENTIABLE = 6
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.dispatch import autocast
+from ..weights import Projection
 from .backend import backend_for
-from .dispatch import autocast
-from .operators import define
-from .weights import Projection
+from .registration import define
 
 
 def _invariant_linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
