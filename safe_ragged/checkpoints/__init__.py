@@ -5,7 +5,7 @@ dtypes and holds it against the config's `Recipe`, and a `Stack` joins the matri
 """
 
 from .config import Recipe, Scheme, is_readable, read_recipe, sidecar_config
-from .headers import Header, header_of, read_headers
+from .headers import FileTensor, Header, header_of, open_tensors, read_headers
 from .layouts import Fetch
 from .matrices import Matrix, dense_matrix, resolve
 from .names import Group, find_matrices, is_cache_scale, is_quantized_dtype, looks_quantized
@@ -14,6 +14,7 @@ from .stacks import Stack
 
 __all__ = [
     "Fetch",
+    "FileTensor",
     "Group",
     "Header",
     "Matrix",
@@ -28,6 +29,7 @@ __all__ = [
     "is_quantized_dtype",
     "is_readable",
     "looks_quantized",
+    "open_tensors",
     "read_headers",
     "read_recipe",
     "resolve",

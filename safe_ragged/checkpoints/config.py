@@ -160,7 +160,9 @@ _MODELOPT = {
 def _modelopt(fields: Fields) -> Recipe:
     fields = fields.get("quantization", fields)  # as in hf_quant_config.json
     if _choice(fields, "quant_algo", (*_MODELOPT, "mixed_precision"), None) != "mixed_precision":
-        return Recipe((_MODELOPT[fields["quant_algo"].lower()],))
+        scheme, groups = _MODELOPT[fields["quant_algo"].lower()], (fields.get("config_groups") or {}).values()
+        is_weights_only = bool(groups) and not any(group.get("input_activations") for group in groups)
+        return Recipe((replace(scheme, rounding=False) if is_weights_only else scheme,))
     layers = fields["quantized_layers"].items()
     names = [_choice(layer, "quant_algo", _MODELOPT, None, f"quantized_layers.{name}.") for name, layer in layers]
     return Recipe(tuple(_MODELOPT[name] for name in dict.fromkeys(names)))
@@ -213,6 +215,7 @@ _READERS: dict[str, Callable[[Fields], Recipe]] = {
     "auto-round": lambda fields: _integers(fields, _AUTO_ROUND[fields["packing_format"]]),
 }
 _UNDERSTOOD = {"sparsity_config", "transform_config", "kv_cache_scheme", "activation_scheme", "extra_config"}
+_UNDERSTOOD |= {"exllama_config"}  # it only chooses a kernel
 
 
 def _method(fields: Fields) -> Any:
@@ -227,6 +230,8 @@ def is_readable(fields: Fields) -> bool:
 
 
 def read_recipe(fields: Fields) -> Recipe:
+    if isinstance(inner := fields.get("quantization_config"), Mapping):  # as transformers 4 saved compressed-tensors'
+        fields = {name: value for name, value in fields.items() if name != "quantization_config"} | dict(inner)
     if not is_readable(fields):
         raise _refuse("quant_method", f"one of {', '.join(_READERS)}", fields.get("quant_method"))
     _require_unset(fields, [name for name in fields.keys() - _UNDERSTOOD if name.endswith(("_config", "_scheme"))])

@@ -58,10 +58,11 @@ def unsigned(values: Tensor) -> Tensor:
 
 def _read_values(matrix: Matrix, values: Tensor) -> Tensor:
     if matrix.scheme.layout == "awq":
-        words = _transpose_nibbles(pad(values, (0, 0, 0, -len(values) % 8)).unflatten(0, (-1, 8)))
-        return words[:, _AWQ_NIBBLES].permute(2, 1, 0).flatten(0, 1)[None]
+        n_experts, n_out, n_in = matrix.shape
+        words = _transpose_nibbles(values.reshape(-1, 8, n_out // 8))[:, _AWQ_NIBBLES]
+        return words.view(n_experts, n_in // 8, 8, -1).permute(0, 3, 2, 1).flatten(1, 2)
     if matrix.scheme.layout != "plain":
-        values = values.T
+        values = values.mT
     if matrix.format == "int8" and values.dtype == torch.int32:
         values = signed(values)
     elif matrix.format.endswith("fp4"):
@@ -72,7 +73,7 @@ def _read_values(matrix: Matrix, values: Tensor) -> Tensor:
 def _write_values(matrix: Matrix, values: Tensor) -> Tensor:
     if matrix.scheme.layout == "awq":
         words = values[0].unflatten(0, (-1, 8)).permute(2, 1, 0)[:, _AWQ_ORDER]
-        return _transpose_nibbles(words).flatten(0, 1)[: matrix.shape[2]]
+        return _transpose_nibbles(words).flatten(0, 1)
     if matrix.format == "int8" and matrix.headers["values"].dtype == torch.int32:
         values = unsigned(values).view(torch.int32)
     return values.mT if matrix.is_transposed or matrix.scheme.layout != "plain" else values
@@ -107,13 +108,7 @@ def _write_zero_points(matrix: Matrix, codes: Tensor) -> Tensor:
     return words.mT if matrix.scheme.layout == "plain" else _add_to_zero_points(matrix, words, -1)
 
 
-def read(matrix: Matrix, role: Role, tensor: Tensor) -> Tensor:
-    if role == "values":
-        return _read_values(matrix, tensor)
-    if role == "zero_points":
-        return _read_zero_points(matrix, tensor)
-    if role != "scales":
-        return tensor.reshape(matrix.shape[0], -1)
+def _read_scales(matrix: Matrix, tensor: Tensor) -> Tensor:
     tensor = tensor.view(torch.uint8) if tensor.dtype == torch.float8_e8m0fnu else tensor
     n_rows = blocks_in(matrix.shape[1], matrix.block[0])
     if matrix.is_transposed or matrix.scheme.layout != "plain":
@@ -121,9 +116,19 @@ def read(matrix: Matrix, role: Role, tensor: Tensor) -> Tensor:
     return tensor.reshape(matrix.shape[0], n_rows, -1)
 
 
+def read(matrix: Matrix, role: Role, tensor: Tensor) -> Tensor:
+    readers = {"values": _read_values, "scales": _read_scales, "zero_points": _read_zero_points}
+    if role not in readers:
+        return tensor.reshape(matrix.shape[0], -1)
+    tensor = readers[role](matrix, tensor)
+    return tensor.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2) if matrix.is_interleaved else tensor
+
+
 def write(matrix: Matrix, role: Role, tensor: Tensor) -> Tensor:
     """What may have been trained keeps the dtype that it has now."""
     shape, dtype = matrix.headers[role]
+    if matrix.is_interleaved and tensor.dim() == 3:
+        tensor = tensor.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
     if role == "values":
         tensor = _write_values(matrix, tensor)
     elif role == "zero_points":

@@ -32,6 +32,8 @@ class Matrix:
     block: tuple[int, int]
     is_transposed: bool = False
     """Whether the file has it as `[experts, in, out]`."""
+    is_interleaved: bool = False
+    """Whether the file alternates the outputs of gate and linear half, which the model wants one after the other."""
 
     @property
     def bits(self) -> int:
@@ -57,9 +59,8 @@ class Matrix:
     def description(self) -> str:
         if self.format == "dense":
             return "dense"
-        height, width = self.block
-        scales = f"{height}x{width}" if width != self.shape[2] else "by channel" if height == 1 else f"{height}x{width}"
-        rows = {False: "", True: ", FP8 rows"}.get(self.rounding, f", FP8 rows ({self.rounding})")  # type: ignore[arg-type]
+        scales = {(0, 0): "by tensor", (1, 0): "by channel"}.get(self.scheme.block, "{}x{}".format(*self.block))
+        rows = ", FP8 rows" * bool(self.rounding) + f" ({self.rounding})" * isinstance(self.rounding, str)
         return f"{self.format} {scales}{', zero points' * self.has_zero_points}{rows}"
 
     def transposed(self) -> Matrix:
@@ -133,8 +134,8 @@ def _fit(name: str, keys: dict[Role, str], headers: dict[Role, Header], scheme: 
         height = blocks_in(n_out, 2)  # one scale for the gate, and one for the linear half
     width = min(scheme.block[1], n_in) if scheme.kind == "int" else scheme.block[1]
     matrix = Matrix(name, keys, headers, scheme, format, (lead[0] if lead else 1, n_out, n_in), (height, width or n_in))
-    if format.endswith("fp4") and n_in % width:
-        raise ValueError(f"{keys['values']}: expected a multiple of {width} inputs for {format}, got {n_in}")
+    if n_in % (step := width if format.endswith("fp4") else 8 if scheme.layout == "awq" else 1):
+        raise ValueError(f"{keys['values']}: expected a multiple of {step} inputs for {format}, got {n_in}")
     _require(matrix, "scales", _SCALE_DTYPES.get(format, FLOATS), _grid_shapes(matrix, tuple(lead)))
     return matrix
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from .packing import Packing
 
 Device = torch.device | str | int
 
+_BATCH_BYTES = 1 << 20
 _VALUES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8, "int4": torch.int32}
 
 
@@ -33,6 +35,19 @@ def _spread(grid: Tensor, block: tuple[int, int], smaller: tuple[int, int], shap
         if (times := block[dim - 1] // smaller[dim - 1]) > 1:
             grid = grid.repeat_interleave(times, dim).narrow(dim, 0, blocks_in(shape[dim], smaller[dim - 1]))
     return grid
+
+
+def _batches(matrices: Sequence[Matrix], role: Role) -> Iterator[Sequence[Matrix]]:
+    """Runs of matrices whose tensors are converted together: small ones would spend their time in Python."""
+    for (header, _), run in itertools.groupby(matrices, lambda matrix: (matrix.headers[role], matrix.scheme)):
+        alike, size = list(run), max(_BATCH_BYTES // header.nbytes, 1)
+        yield from (alike[start : start + size] for start in range(0, len(alike), size))
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    if (dtype := tensors[0].dtype).itemsize > 1:
+        return torch.stack(list(tensors))
+    return torch.stack([tensor.view(torch.uint8) for tensor in tensors]).view(dtype)  # `stack` lacks some such dtypes
 
 
 @dataclass(frozen=True)
@@ -100,23 +115,31 @@ class Stack:
             headers["input_scales"] = scalars
         return Packing(first.format, self.shape, self.block, first.rounding, headers)
 
-    def _places(self, joined: Tensor) -> Iterator[tuple[Matrix, Tensor]]:
-        """Each matrix with its view of a tensor that has the experts first and the outputs second."""
+    def _parts(self, joined: Tensor) -> Iterator[tuple[tuple[Matrix, ...], Tensor]]:
+        """Each part's matrices, with their view of a tensor that has the experts first and the outputs second."""
         n_parts = len(self.rows[0])
         parts = [joined[:, i::n_parts] for i in range(n_parts)] if self.interleaved else joined.chunk(n_parts, 1)
-        for index, part in enumerate(parts):
-            yield from zip((row[index] for row in self.rows), part.chunk(len(self.rows)), strict=True)
+        return zip(zip(*self.rows, strict=True), parts, strict=True)
 
-    def _read_one(self, matrix: Matrix, role: Role, fetch: Fetch, device: Device) -> Tensor:
-        tensor = layouts.read(matrix, role, fetch(matrix.keys[role]).to(device))
+    def _places(self, joined: Tensor) -> Iterator[tuple[Matrix, Tensor]]:
+        for matrices, part in self._parts(joined):
+            yield from zip(matrices, part.chunk(len(matrices)), strict=True)
+
+    def _read_batch(self, batch: Sequence[Matrix], role: Role, fetch: Fetch, device: Device) -> Tensor:
+        matrix, tensors = batch[0], [fetch(each.keys[role]) for each in batch]
+        if len(batch) > 1:
+            matrix, tensors = replace(matrix, shape=(len(batch), *matrix.shape[1:])), [_stacked(tensors)]
+        tensor = layouts.read(matrix, role, tensors[0].to(device))
         return _spread(tensor, matrix.block, self.block, matrix.shape) if role in ("scales", "zero_points") else tensor
 
     def _join(self, role: Role, header: Header, fetch: Fetch, device: Device) -> Tensor:
         if len(self.rows) == len(self.rows[0]) == 1:
-            return self._read_one(self.first, role, fetch, device).to(header.dtype).contiguous()
+            return self._read_batch([self.first], role, fetch, device).to(header.dtype).contiguous()
         joined = torch.empty(header.shape, dtype=header.dtype, device=device)
-        for matrix, place in self._places(joined):
-            place.copy_(self._read_one(matrix, role, fetch, device))
+        for matrices, part in self._parts(joined):
+            batches = list(_batches(matrices, role))
+            for batch, place in zip(batches, part.split([len(b) * b[0].shape[0] for b in batches]), strict=True):
+                place.copy_(self._read_batch(batch, role, fetch, device))
         return joined
 
     def _check_implied(self, fetch: Fetch) -> None:
@@ -158,18 +181,20 @@ class Stack:
     def _expand(self, fetch: Fetch, out: Tensor) -> None:
         matrix, device = self.first, out.device
         if matrix.format == "dense":
-            out.copy_(self._read_one(matrix, "values", fetch, device))
+            out.copy_(self._read_batch([matrix], "values", fetch, device))
         elif self.packing is not None:
             tensors = {role: self.read(role, fetch, device) for role in self.packing.headers}
             out.copy_(self.packing.weights(tensors).dequantize(out.dtype).mT)
         else:
             self._check_implied(fetch)
-            values, middle = self._read_one(matrix, "values", fetch, device), 1 << matrix.bits - 1
+            values, middle = self._read_batch([matrix], "values", fetch, device), 1 << matrix.bits - 1
             groups = layouts.split_words(values, matrix.bits).float().unflatten(2, (-1, self.block[1]))
             groups -= (
-                self._read_one(matrix, "zero_points", fetch, device)[..., None] if matrix.has_zero_points else middle
+                self._read_batch([matrix], "zero_points", fetch, device)[..., None]
+                if matrix.has_zero_points
+                else middle
             )
-            out.copy_(groups.mul_(self._read_one(matrix, "scales", fetch, device)[..., None]).flatten(2))
+            out.copy_(groups.mul_(self._read_batch([matrix], "scales", fetch, device)[..., None]).flatten(2))
 
     def write(self, tensors: Mapping[Role, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """The file's keys and tensors, from those that `read`, `read_bias` and, if dense, `read_dense` gave."""

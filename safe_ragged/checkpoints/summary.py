@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .config import Fields, Recipe, read_recipe, sidecar_config
-from .headers import Header, read_headers
+from .headers import Header, parse_header, read_headers
 from .matrices import Matrix, dense_matrix, resolve
 from .names import OF_ONE_EXPERT, find_matrices, looks_quantized
 from .stacks import Stack
@@ -62,6 +62,16 @@ def read_checkpoint(folder: str | os.PathLike[str]) -> Checkpoint:
     if not Checkpoint(config, headers).field("quantization_config") and (sidecar := sidecar_config(folder)):
         config = {**config, "quantization_config": sidecar}
     return Checkpoint(config, headers)
+
+
+def fetch_checkpoint(name: str) -> Checkpoint:
+    """The same for a model on the Hugging Face Hub, whose weights are not downloaded."""
+    import huggingface_hub
+
+    config = _read_json(Path(huggingface_hub.hf_hub_download(name, "config.json")))
+    files = huggingface_hub.get_safetensors_metadata(name).files_metadata.values()
+    entries = (entry for file in files for entry in file.tensors.items())
+    return Checkpoint(config, {key: parse_header(key, entry.shape, entry.dtype) for key, entry in entries})
 
 
 def _faults_of_experts(matrices: Mapping[str, Matrix], checkpoint: Checkpoint) -> Iterator[str]:

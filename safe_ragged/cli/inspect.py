@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..checkpoints import is_readable
-from ..checkpoints.summary import Checkpoint, Kind, read_checkpoint, summarize
+from ..checkpoints.summary import Checkpoint, Kind, fetch_checkpoint, read_checkpoint, summarize
 
 _MAX_REFUSALS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder with config.json and safetensors files")
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder, or the OWNER/NAME of a model on the Hub")
 
 
 def _size(nbytes: int) -> str:
@@ -44,13 +45,20 @@ def _refusals_of_the_model(checkpoint: Checkpoint) -> list[str] | None:
 
 def main(arguments: argparse.Namespace) -> int:
     """The exit status is 1 if the checkpoint will not load with our reader."""
-    if not Path(arguments.checkpoint, "config.json").is_file():
-        arguments.error(f"CHECKPOINT: expected a folder with a config.json, got {arguments.checkpoint}")
-    try:
-        checkpoint = read_checkpoint(arguments.checkpoint)
-    except (OSError, ValueError) as error:
-        print(f"It will not load:\n  {error}")
-        return 1
+    name = arguments.checkpoint
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).parent.exists():
+        try:
+            checkpoint = fetch_checkpoint(name)
+        except Exception as error:  # those of huggingface_hub and of its HTTP client have no other base in common
+            arguments.error(f"CHECKPOINT: expected a folder, or a model on the Hub, got {name}: {error}")
+    elif not Path(name, "config.json").is_file():
+        arguments.error(f"CHECKPOINT: expected a folder with a config.json, got {name}")
+    else:
+        try:
+            checkpoint = read_checkpoint(name)
+        except (OSError, ValueError) as error:
+            print(f"It will not load:\n  {error}")
+            return 1
     summary = summarize(checkpoint)
     _print_table(summary.kinds, sum(header.nbytes for header in checkpoint.headers.values()))
     fields = checkpoint.field("quantization_config")

@@ -36,7 +36,7 @@ def _needed(model: Any, keys: Collection[str], is_quantized: bool) -> list[str]:
     return sorted(key for key in keys if looks_quantized(key) or not blocks.isdisjoint(_prefixes(key)))
 
 
-def _wasted(model: Any, keys: Collection[str]) -> list[str]:
+def _wasted(model: Any, keys: Collection[str], are_codes: bool = False) -> list[str]:
     """Those of the unused keys that bear on the model. It may leave out whole layers, a tower or a head."""
     present = {prefix for key in model.state_dict() for prefix in _prefixes(key)}
     whole = {name for name, module in model.named_modules() if is_experts(module) or is_packed(module)}
@@ -44,7 +44,7 @@ def _wasted(model: Any, keys: Collection[str]) -> list[str]:
     def bears(key: str) -> bool:
         layer = re.match(r".*?\.\d+(?=\.)", key)
         is_here = key.rpartition(".")[0] in present or (layer is not None and layer[0] in present)
-        return not whole.isdisjoint(_prefixes(key)) or (is_here and looks_quantized(key))
+        return not whole.isdisjoint(_prefixes(key)) or (is_here and (are_codes or looks_quantized(key)))
 
     def in_model(key: str) -> list[str]:
         return [key, f"{model.base_model_prefix}.{key}", key.removeprefix(f"{model.base_model_prefix}.")]
@@ -54,23 +54,48 @@ def _wasted(model: Any, keys: Collection[str]) -> list[str]:
     return sorted(key for key in keys if any(map(bears, in_model(key))))
 
 
+def _lost_config(model: Any) -> str:
+    if getattr(model.config, "quantization_config", None):
+        return ""
+    if hasattr(model.config, "quantization_config"):
+        return " The quantization_config is None: passing that to an Auto class erases the checkpoint's own."
+    return (
+        " The config has no quantization_config. If the checkpoint has ModelOpt's hf_quant_config.json instead, "
+        "download it, and give an Auto class the folder."
+    )
+
+
 def check_keys(model: Any, missing: Collection[str], unexpected: Collection[str], is_quantized: bool) -> None:
     needed, wasted = _needed(model, missing, is_quantized), _wasted(model, unexpected)
     faults = [f"{_some(needed)}: expected in the checkpoint, got none."] if needed else []
     if wasted:
         faults.append(f"{_some(wasted)}: expected a use for each tensor of experts or of a quantised matrix, got none.")
-    if wasted and getattr(model.config, "quantization_config", True) is None:
-        faults.append("The quantization_config is None: passing that to an Auto class erases the checkpoint's own.")
     if faults:
-        raise ValueError(f'{" ".join(faults)} With experts_implementation="{NAME}", such a model is refused.')
+        hint = _lost_config(model) if any(map(looks_quantized, wasted)) else ""
+        raise ValueError(f'{" ".join(faults)} With experts_implementation="{NAME}", such a model is refused.{hint}')
 
 
-def check_dtypes(model: Any, conversions: Sequence[Any], headers: Mapping[str, Header]) -> None:
-    """Refuse codes that transformers has cast to another dtype, as if they were weights."""
+def check_fit(model: Any, mismatched: Collection[tuple[str, Any, Any]], failures: Mapping[str, str]) -> None:
+    """An expert that is missing shows as a stack of another shape, or as two stacks that cannot be joined."""
+    shapes = {key: (list(expected), list(got)) for key, got, expected in mismatched}
+    for key in _needed(model, [*shapes, *failures], False):
+        if key in shapes:
+            raise ValueError("{}: expected shape {} from the checkpoint, got {}".format(key, *shapes[key]))
+        raise ValueError(f"{key}: expected tensors that can be joined into it, got this error:\n{failures[key]}")
+
+
+def check_codes(
+    model: Any, conversions: Sequence[Any], headers: Mapping[str, Header], unexpected: Collection[str] = ()
+) -> None:
+    """Refuse codes that transformers drops, or casts to another dtype as if they were weights."""
     codes = {key: header for key, header in headers.items() if is_quantized_dtype(header.dtype) and header.shape[1:]}
+    if not codes:
+        return
     renamer = Renamer(model, conversions)
     for key, header in codes.items():
         target = renamer.target(key)
+        if target.key in unexpected and _wasted(model, [target.key], are_codes=True):
+            raise ValueError(f"{key}: expected a use for each quantised tensor, got none")
         loaded = renamer.state.get(target.key)
         if loaded is None or loaded.dtype == header.dtype:
             continue
@@ -80,7 +105,8 @@ def check_dtypes(model: Any, conversions: Sequence[Any], headers: Mapping[str, H
         )
         if not is_decoded and (loaded.is_floating_point() or header.dtype.is_floating_point):
             raise ValueError(
-                f"{key}: expected {loaded.dtype}, or a quantization_config that tells how to read it, got {header}"
+                f"{key}: expected {loaded.dtype}, or a quantization_config that tells how to read it, got {header}."
+                f"{_lost_config(model)}"
             )
 
 

@@ -15,7 +15,7 @@ from ..checkpoints import is_readable, read_recipe, sidecar_config
 from . import audit, saving
 from .experts import NAME, is_experts
 from .on_load import ExpertsQuantizer, QuantizeExperts
-from .quantizer import Deferred, PackedQuantizer, SavedConfig, headers_of
+from .quantizer import Deferred, PackedQuantizer, SavedConfig, headers_of, tensors_in
 
 _get_hf_quantizer, _load_pretrained_model = modeling_utils.get_hf_quantizer, PreTrainedModel._load_pretrained_model
 
@@ -57,8 +57,6 @@ def get_hf_quantizer(config: Any, quantization_config: Any, device_map: Any, *ot
     if not is_readable(saved) and AutoHfQuantizer.supports_quant_method(saved):
         return theirs()
     read_recipe(saved)  # transformers would ignore a method or a field that it does not know
-    if saved.get("format") == "dense":  # compressed-tensors rounds such weights on each call
-        return theirs()
     asked = _fields(quantization_config)
     expands = asked.get("dequantize", False) if asked else saved.get("dequantize", False)
     method = saved.get("quant_method")
@@ -83,15 +81,22 @@ def _load_and_audit(
     if expected_keys is not None or not (is_ours or is_named):  # only an adapter comes with its keys
         return _load_pretrained_model(model, state_dict, checkpoint_files, load_config, expected_keys)
     if is_ours and quantizer.placement is None:  # transformers shows a quantizer files, but no `state_dict`
-        quantizer.prepare(model, conversions, headers_of(None, state_dict))
+        quantizer.prepare(model, conversions, headers_of(state_dict))
+    headers = {}
+    if not is_ours:
+        headers = headers_of(
+            tensors_in(checkpoint_files, load_config.weights_only) if state_dict is None else state_dict
+        )
+    if quantizer is None:  # the dtypes are final, so this need not wait for the load
+        audit.check_codes(model, conversions, headers)
     shapes = audit.expert_shapes(model)
     report, offloaded = _load_pretrained_model(model, state_dict, checkpoint_files, load_config)
-    if not report.conversion_errors:  # transformers raises these itself, with their causes
+    audit.check_fit(model, report.mismatched_keys, report.conversion_errors)
+    if not report.conversion_errors:  # transformers raises the others itself
         audit.check_keys(model, report.missing_keys, report.unexpected_keys, quantizer is not None)
-    if not is_ours:
-        audit.check_dtypes(model, conversions, headers_of(None if state_dict else checkpoint_files, state_dict))
-        if quantizer is not None and quantizer.pre_quantized:
-            audit.check_shapes(model, shapes)
+    if not is_ours and quantizer is not None and quantizer.pre_quantized:
+        audit.check_codes(model, conversions, headers, report.unexpected_keys)
+        audit.check_shapes(model, shapes)
     return report, offloaded
 
 
@@ -104,8 +109,9 @@ def _convert_and_load(model: Any, state_dict: Any, load_config: Any, **options: 
             device_map = None if load_config.device_mesh is not None else load_config.device_map
             state_dict = quantizer.substitute(model, state_dict, device_map)
             ours = {key: tensor.header.dtype for key, tensor in state_dict.items() if isinstance(tensor, Deferred)}
-            for key in ours if options.get("disk_offload_index") else ():  # or else accelerate reads it from the file
-                options["disk_offload_index"].pop(key, None)
+            if index := options.get("disk_offload_index"):  # accelerate reads these from the file, as they are there
+                is_as_in_file = state_dict.keys() - ours.keys()
+                options["disk_offload_index"] = {k: v for k, v in index.items() if v["weight_name"] in is_as_in_file}
             if dtypes:  # a layer that the model keeps in float32 may be packed
                 is_listed = core_model_loading.build_glob_alternation(list(dtypes))[0].search
                 dtypes = {

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,12 +19,12 @@ from ..checkpoints import Fetch, Header, Recipe, find_matrices, header_of, read_
 from ..checkpoints.writing import config_for, tensors_for
 from ..weights.quantized import FormatName
 from .experts import NAME, is_experts, up_name
-from .placement import Placement, Renamer, matrix_shape, place
+from .placement import OF_FUSED_EXPERTS, Placement, Renamer, is_stored_transposed, matrix_shape, place
 from .quantizer import PackedQuantizer, SavedConfig
 
 
 class QuantizeExperts(QuantizationConfigMixin):
-    """A `quantization_config` that packs a dense checkpoint's experts while it loads, one expert at a time.
+    """A `quantization_config` that packs a dense checkpoint's experts while it loads, one matrix at a time.
 
     The other layers stay dense. `save_pretrained` writes compressed-tensors' layout.
 
@@ -72,6 +72,12 @@ class _Expert:
         return [parts[0][0::2], parts[0][1::2]] if self.is_interleaved else parts[0].chunk(2)
 
 
+class _Projection(NamedTuple):
+    experts: list[_Expert]
+    layout: dict[str, Header]
+    """The packed tensors of each of their parts, by their endings."""
+
+
 def _fused_experts(model: Any, conversions: Sequence[Any], headers: Mapping[str, Header]) -> list[_Expert]:
     renamer, sources = Renamer(model, conversions), dict[str, dict[int, tuple[str, Any]]]()
     for key in (key for key, header in headers.items() if len(header.shape) == 3):
@@ -81,11 +87,9 @@ def _fused_experts(model: Any, conversions: Sequence[Any], headers: Mapping[str,
     for path, module in ((path, module) for path, module in model.named_modules() if is_experts(module)):
         for name in (name for name in (up_name(module), "down_proj") if f"{path}.{name}" in sources):
             keys, (target, *_) = zip(*(pair for _, pair in sorted(sources[f"{path}.{name}"].items())), strict=True)
-            (n_experts, n_out, n_in), is_transposed = matrix_shape(module, name), module.is_transposed
-            if target.operations == ["Transpose()"]:
-                fits = headers[keys[0]].shape == getattr(module, name).shape
-                is_transposed ^= not (fits and target.converter.operations[0].check_dims)
-            elif target.operations not in ([], ["Concatenate(1)"], ["Interleave(1)"]):
+            n_experts, n_out, n_in = matrix_shape(module, name)
+            is_transposed = is_stored_transposed(module, target, headers[keys[0]])
+            if target.operations not in OF_FUSED_EXPERTS:
                 raise ValueError(f"{keys[0]}: expected experts that need no conversion, got {target.operations}")
             shape = (n_experts, *(n_out // len(keys), n_in)[:: -1 if is_transposed else 1])
             if wrong := [key for key in keys if headers[key].shape != shape]:
@@ -103,7 +107,7 @@ class ExpertsQuantizer(PackedQuantizer):
         self.format, self.options = config.format, config.options
         super().__init__(SavedConfig(**config_for(self.format, self.options, [])))
         self.pre_quantized = False  # so transformers loads one tensor at a time
-        self._experts: dict[str, _Expert] = {}
+        self._projections: dict[str, _Projection] = {}
 
     def _place(self, model: Any, conversions: Sequence[Any], headers: Mapping[str, Header]) -> Placement:
         if quantized := find_matrices(headers):
@@ -130,8 +134,9 @@ class ExpertsQuantizer(PackedQuantizer):
                 layouts[kind] = {ending: header_of(tensor) for ending, tensor in trial.items()}
             for source in expert.sources:
                 packed.pop(source, None)
-            for key, header in {f"{n}.{e}": h for n in expert.names for e, h in layouts[kind].items()}.items():
-                packed[key], self._experts[key] = header, expert
+            projection = self._projections.setdefault(expert.key, _Projection([], layouts[kind]))
+            projection.experts.append(expert)
+            packed |= {f"{part}.{end}": header for part in expert.names for end, header in projection.layout.items()}
         # Programs that follow the config, as vLLM does, know the experts by these names, or by the file's.
         endings = sorted(
             {"gate_proj", "up_proj", "down_proj", *(n.rpartition(".")[2] for e in experts for n in e.names)}
@@ -142,24 +147,45 @@ class ExpertsQuantizer(PackedQuantizer):
         return place(model, conversions, packed, self.recipe)
 
     def substitute(self, model: Any, tensors: Mapping[str, Any], device_map: Any) -> dict[str, Any]:
-        dense = {source for expert in self._experts.values() for source in expert.sources}
+        dense = {source for experts, _ in self._projections.values() for e in experts for source in e.sources}
         result = super().substitute(model, tensors, device_map)
-        self._experts = {}
         return {key: tensor for key, tensor in result.items() if key not in dense or tensor is not tensors[key]}
 
+    def _quantize(self, key: str, tensors: Mapping[str, Any], device: Any) -> dict[str, Tensor]:
+        """The packed file's tensors for one projection.
+
+        They get their memory first, in one piece for each ending. Pieces that stayed between each expert's temporaries
+        would keep the allocator from using those again, and double the peak.
+        """
+        experts, layout = self._projections[key]
+        names = [name for expert in experts for name in expert.names]
+        packed = {
+            f"{name}.{ending}": place
+            for ending, (shape, dtype) in layout.items()
+            for name, place in zip(names, torch.empty(len(names), *shape, dtype=dtype, device=device), strict=True)
+        }
+        for expert in experts:
+            parts = tensors_for(expert.read(tensors, device), self.format, self.options)
+            for name, part in zip(expert.names, parts, strict=True):
+                for ending, tensor in part.items():
+                    packed[f"{name}.{ending}"].copy_(tensor)
+        return packed
+
     def _fetch(self, tensors: Mapping[str, Any], device_map: Any) -> Fetch:
-        experts, ready = self._experts, dict[str, Tensor]()
+        owners = {name: key for key, (experts, _) in self._projections.items() for e in experts for name in e.names}
+        ready: dict[str, Tensor] = {}
 
         def fetch(key: str) -> Tensor:
-            if key not in experts:
+            if (owner := owners.get(key.rpartition(".")[0])) is None or key.endswith(".bias"):
                 return tensors[key][...]
-            if key not in ready:
-                expert = experts[key]
-                device = get_device(device_map or {"": "cpu"}, f"{expert.key}_packed", valid_torch_device=True)
-                parts = tensors_for(expert.read(tensors, device), self.format, self.options)
-                for name, part in zip(expert.names, parts, strict=True):
-                    ready.update({f"{name}.{ending}": tensor for ending, tensor in part.items()})
-            # NVFP4's divisor is read twice. All else is let go at once, so that one projection waits here at most.
-            return ready[key] if key.endswith("global_scale") else ready.pop(key)
+            if key not in ready:  # transformers asks for one projection's parameters in a row
+                ready.clear()
+                device = get_device(device_map or {"": "cpu"}, f"{owner}_packed", valid_torch_device=True)
+                ready.update(self._quantize(owner, tensors, device))
+            return ready[key]
 
         return fetch
+
+    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> None:
+        super()._process_model_after_weight_loading(model, **options)
+        self._projections = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,8 @@ from ..checkpoints.names import OF_ONE_EXPERT
 from .experts import is_experts, up_name
 
 _STACKING = (["MergeModulelist(0)"], ["MergeModulelist(0)", "Concatenate(1)"])
+OF_FUSED_EXPERTS: tuple[list[str], ...] = ([], ["Transpose()"], ["Concatenate(1)"], ["Interleave(1)"])
+"""The conversions that we follow, of tensors that hold every expert."""
 
 
 class Target(NamedTuple):
@@ -74,6 +76,15 @@ def matrix_shape(module: Any, name: str) -> tuple[int, int, int]:
     return (n_experts, second, first) if module.is_transposed else (n_experts, first, second)
 
 
+def is_stored_transposed(experts: Any, target: Target, header: Header | None) -> bool:
+    """Whether the file has their matrices as `[experts, in, out]`."""
+    if target.operations != ["Transpose()"]:
+        return experts.is_transposed
+    # With `check_dims`, transformers transposes only what does not fit.
+    fits = header is not None and header.shape == getattr(experts, target.key.rpartition(".")[2]).shape
+    return experts.is_transposed == (fits and target.converter.operations[0].check_dims)
+
+
 class _Placer:
     def __init__(self, model: Any, conversions: Sequence[Any], headers: Mapping[str, Header], recipe: Recipe) -> None:
         self.renamer, self.headers, self.recipe = Renamer(model, conversions), headers, recipe
@@ -125,16 +136,19 @@ class _Placer:
         n_experts, n_out, n_in = matrix_shape(module, name)
         shape = n_out // (2 if target.operations == ["Concatenate(1)"] else 1), n_in
         values = self.headers.get(group.dense_key)
-        is_transposed = module.is_transposed and f"{group.name}_blocks" not in self.headers
-        if target.operations == ["Transpose()"]:  # with `check_dims`, transformers transposes only what does not fit
-            fits = values is not None and values.shape == getattr(module, name).shape
-            is_transposed ^= not (fits and target.converter.operations[0].check_dims)
+        is_transposed = f"{group.name}_blocks" not in self.headers and is_stored_transposed(module, target, values)
         if is_transposed and (values is None or values.dtype != torch.float8_e4m3fn):
             raise ValueError(f"{group.name}: expected FP8 for experts that are stored as [in, out], got packed codes")
         matrix = resolve(group, self.headers, self.recipe, [target.key], shape[::-1] if is_transposed else shape)
         if matrix.shape[0] != n_experts:
             raise ValueError(f"{matrix.keys['values']}: expected {n_experts} experts, got {matrix.shape[0]}")
-        self._note(target.key, -1, target.part, matrix.transposed() if is_transposed else matrix)
+        matrix = matrix.transposed() if is_transposed else matrix
+        if target.operations != ["Interleave(1)"]:
+            self._note(target.key, -1, target.part, matrix)
+        elif matrix.block[0] == 1:
+            self._note(target.key, -1, target.part, replace(matrix, is_interleaved=True))
+        else:
+            self._of_another_layer(group, target)
 
     def _of_another_layer(self, group: Group, target: Target) -> None:
         module, name = self._owner(target.key)
@@ -156,7 +170,7 @@ class _Placer:
             self._of_one_expert(name, group, *place)
         elif group is None or target.key not in self.renamer.state:
             return  # transformers loads it, or this model leaves it out; the audit tells if that is sound
-        elif self._is_of_experts(target.key) and target.operations in ([], ["Transpose()"], ["Concatenate(1)"]):
+        elif self._is_of_experts(target.key) and target.operations in OF_FUSED_EXPERTS:
             self._of_all_experts(group, target)
         elif not is_quantized_dtype(self.renamer.state[target.key].dtype):  # or else the model reads it as it is
             self._of_another_layer(group, target)

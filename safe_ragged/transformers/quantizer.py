@@ -17,7 +17,7 @@ from transformers.modeling_utils import load_state_dict
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..checkpoints import Fetch, Header, Stack, header_of, is_cache_scale, read_headers, read_recipe
+from ..checkpoints import Fetch, FileTensor, Header, Stack, header_of, is_cache_scale, open_tensors, read_recipe
 from .experts import NAME, is_experts, require_our_experts
 from .linear import PackedLinear
 from .packed import ENDINGS, pack, packed_weights, packings, stored
@@ -48,12 +48,21 @@ class Deferred:
         return self.compute() if index is ... else self.compute()[index].clone()
 
 
-def headers_of(files: Sequence[str] | None, state_dict: Mapping[str, Tensor] | None = None) -> dict[str, Header]:
-    headers = {key: header_of(tensor) for key, tensor in (state_dict or {}).items() if isinstance(tensor, Tensor)}
-    for file in files or ():
+def tensors_in(files: Sequence[str], weights_only: bool = True) -> dict[str, FileTensor | Tensor]:
+    """With no values read. Those of a pickle are on the meta device."""
+    tensors: dict[str, FileTensor | Tensor] = {}
+    for file in files:
         is_pickle = not str(file).endswith(".safetensors")
-        headers |= headers_of(None, load_state_dict(file, map_location="meta")) if is_pickle else read_headers(file)
-    return headers
+        tensors |= load_state_dict(file, "meta", weights_only) if is_pickle else open_tensors(file)
+    return tensors
+
+
+def headers_of(tensors: Mapping[str, object]) -> dict[str, Header]:
+    return {
+        key: tensor.header if isinstance(tensor, FileTensor) else header_of(tensor)
+        for key, tensor in tensors.items()
+        if isinstance(tensor, (FileTensor, Tensor))
+    }
 
 
 def _owner(model: nn.Module, key: str) -> tuple[Any, str]:
@@ -74,6 +83,7 @@ class PackedQuantizer(HfQuantizer):
         self.remainder = Remainder()
         self.placement: Placement | None = None
         self._waiting: tuple[nn.Module, Sequence[str] | None] | None = None
+        self._in_files: dict[str, FileTensor] = {}
 
     def is_serializable(self) -> bool:
         return True
@@ -89,7 +99,9 @@ class PackedQuantizer(HfQuantizer):
         if self._waiting is not None:
             (model, files), self._waiting = self._waiting, None
             if files:
-                self.prepare(model, conversions, headers_of(files))
+                tensors = tensors_in(files)
+                self._in_files = {key: tensor for key, tensor in tensors.items() if isinstance(tensor, FileTensor)}
+                self.prepare(model, conversions, headers_of(tensors))
         return conversions
 
     def _place(self, model: nn.Module, conversions: Sequence[Any], headers: Mapping[str, Header]) -> Placement:
@@ -107,7 +119,7 @@ class PackedQuantizer(HfQuantizer):
             if stack.packing is None and stack.first.format != "dense":
                 expanded.append(key)
                 continue
-            module._stacks = {**getattr(module, "_stacks", {}), name: stack}
+            module._stacks, module._loaded_as = {**getattr(module, "_stacks", {}), name: stack}, key.rpartition(".")[0]
             if stack.packing is not None:
                 _pack(module, name, stack)
         if expanded:
@@ -119,12 +131,12 @@ class PackedQuantizer(HfQuantizer):
     def substitute(self, model: Any, tensors: Mapping[str, Any], device_map: Any) -> dict[str, Any]:
         """The file's tensors, with what the model's parameters take in the place of those of the placed matrices."""
         assert self.placement is not None
-        placement, fetch = self.placement, self._fetch(tensors, device_map)
+        placement, fetch = self.placement, self._fetch({**tensors, **self._in_files}, device_map)
         for key in placement.idle_biases:
             if fetch(key).any():
                 raise ValueError(f"{key}: expected none or zeros, since the model's layer has no bias, got others")
         ours: dict[str, Deferred] = {}
-        taken, kept = set(placement.idle_biases), [*placement.idle_biases, *filter(is_cache_scale, tensors)]
+        taken, kept = set(placement.idle_biases), list(placement.idle_biases)
         for key, stack in placement.stacks.items():
             ours |= _deferred(model, key, stack, fetch, device_map)
             has_bias = f"{key}_bias" in ours
@@ -136,12 +148,16 @@ class PackedQuantizer(HfQuantizer):
         for key, matrix in placement.loose.items():
             taken.update(k for role, k in matrix.keys.items() if role != "bias")
             ours[key] = _expanded(Stack(((matrix,),)), fetch, matrix.shape[len(matrix.headers["values"].shape) < 3 :])
+        own_keys = model.state_dict().keys()  # a few models have parameters with such names
+        own_endings = {key.rpartition(".")[2] for key in own_keys if is_cache_scale(key)}
+        of_cache = [key for key in tensors if is_cache_scale(key) and key.rpartition(".")[2] not in own_endings]
+        taken.update(of_cache)
         if not self.expands:
-            self.remainder = Remainder.of(kept, placement.loose, fetch)
-        return {key: tensor for key, tensor in tensors.items() if key not in taken and not is_cache_scale(key)} | ours
+            self.remainder = Remainder.of(kept, of_cache, placement.loose, fetch)
+        return {key: tensor for key, tensor in tensors.items() if key not in taken} | ours
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> None:
-        self.placement = None
+        self.placement, self._in_files = None, {}
         for module in model.modules():
             for name in packings(module) if is_experts(module) else ():
                 del module.__dict__[name]
@@ -187,7 +203,8 @@ def _unpack(module: Any, dtype: torch.dtype) -> None:
         del module._forward_pre_hooks[own.pop("_guard")]
         # PEFT nests its wrappers in the order of the parameters, and an adapter's keys spell the nesting.
         module._parameters = dict(sorted(module._parameters.items(), key=lambda item: ("down" in item[0], item[0])))
-    own.pop("_packings", None), own.pop("_stacks", None)
+    for name in ("_packings", "_stacks", "_loaded_as"):
+        own.pop(name, None)
 
 
 def _expanded(stack: Stack, fetch: Fetch, shape: tuple[int, ...]) -> Deferred:

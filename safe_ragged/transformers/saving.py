@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,22 +18,25 @@ from ..checkpoints.names import Role
 from .experts import is_experts
 from .packed import ENDINGS, packings, typed
 
+_NUMBER = re.compile(r"\b(\d+)\b")
 _MAX_KEPT_WEIGHTS = 1 << 24
 """A router has fewer. A larger matrix that had to be expanded is saved dense, and not held twice."""
 
 
 @dataclass
 class Remainder:
-    """What the model has no use for, and a saved file must have again, such as the scales of a key-value cache."""
+    """What the model has no use for, and a saved file must have again."""
 
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    of_matrices: dict[str, Tensor] = field(default_factory=dict)
+    """Such as the scales of 4-bit rows."""
+    of_cache: dict[str, Tensor] = field(default_factory=dict)
     expanded: dict[str, tuple[Matrix, dict[str, Tensor]]] = field(default_factory=dict)
     """Small matrices that were loaded dense, with their tensors, by their dense keys."""
     written: set[str] = field(default_factory=set)
     """The keys that `file_tensors` has put in the file's own names."""
 
     @staticmethod
-    def of(keys: Iterable[str], loose: Mapping[str, Matrix], fetch: Fetch) -> Remainder:
+    def of(of_matrices: Iterable[str], of_cache: Iterable[str], loose: Mapping[str, Matrix], fetch: Fetch) -> Remainder:
         def copies(keys: Iterable[str]) -> dict[str, Tensor]:
             return {key: fetch(key).to("cpu", copy=True) for key in keys}
 
@@ -40,12 +45,23 @@ class Remainder:
             for dense_key, matrix in loose.items()
             if torch.Size(matrix.shape).numel() <= _MAX_KEPT_WEIGHTS
         }
-        return Remainder(copies(keys), expanded)
+        return Remainder(copies(of_matrices), copies(of_cache), expanded)
+
+
+def _moved(file_key: str, loaded_as: str, path: str) -> str:
+    """The key for a module whose layer may have another number by now, as in a model that was pruned."""
+    before, after, pieces = _NUMBER.findall(loaded_as), _NUMBER.findall(path), _NUMBER.split(file_key)
+    if before == after:
+        return file_key
+    if len(before) != len(after) or pieces[1::2][: len(before)] != before:
+        raise ValueError(f"{path}: expected a packed module at {loaded_as}, or in another layer, to save it")
+    pieces[1 : 2 * len(after) : 2] = after
+    return "".join(pieces)
 
 
 def file_tensors(model: Any, remainder: Remainder) -> dict[str, Tensor]:
     """The `state_dict`, in which those matrices that we have read are as the file had them, on the host."""
-    state, ours = model.state_dict(), dict(remainder.tensors)
+    state, ours = model.state_dict(), dict(remainder.of_cache)
 
     def take(key: str) -> Tensor:
         tensor = state.pop(key)
@@ -63,8 +79,11 @@ def file_tensors(model: Any, remainder: Remainder) -> dict[str, Tensor]:
                 tensors = {"values": take(key).mT if module.is_transposed else take(key)}
             if is_experts(module) and module.has_bias and "bias" in stack.first.keys:
                 tensors["bias"] = take(f"{key}_bias")
-            for file_key, tensor in stack.write(tensors):
-                ours[file_key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            idle = [(k, remainder.of_matrices.get(k)) for matrix in stack.matrices for k in matrix.keys.values()]
+            for file_key, tensor in itertools.chain(idle, stack.write(tensors)):
+                if tensor is not None:
+                    copy = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+                    ours[_moved(file_key, module._loaded_as, path)] = copy
     remainder.written = set(ours)
     return state | ours
 

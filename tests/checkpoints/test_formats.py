@@ -12,7 +12,7 @@ transformers = pytest.importorskip("transformers", minversion="5.17")
 from safetensors.torch import load_file  # noqa: E402
 
 from safe_ragged.transformers import register  # noqa: E402
-from safe_ragged.transformers.packed import is_packed, packed_weights  # noqa: E402
+from safe_ragged.transformers.packed import is_packed, packed_weights, packings  # noqa: E402
 from tests.support import published as p  # noqa: E402
 from tests.support.checkpoints import load  # noqa: E402
 from tests.support.models import assert_same, token_ids  # noqa: E402
@@ -36,9 +36,11 @@ CASES = {
     ),
     "int8 with zero points": (p.packed_int(8, 32, symmetric=False), GRANITE, "int8 1x32"),
     "int8 by channel": (p.plain_int8(), MIXTRAL, ("int8 1x64", "int8 1x32")),
-    "mxfp4 with typed scales": (p.mxfp4(torch.float8_e8m0fnu), GRANITE, "mxfp4 1x32"),
+    "mxfp4 in typed tensors": (p.mxfp4(typed=True), GRANITE, "mxfp4 1x32"),
     "nvfp4": (p.nvfp4(), {"family": "mixtral"}, "nvfp4 1x16"),
     "nvfp4, gpt-oss": (p.nvfp4(), OSS, "nvfp4 1x16"),
+    "nvfp4, Gemma 4": (p.nvfp4(), {"family": "gemma4", "renamed": True}, "nvfp4 1x16"),
+    "nvfp4, a grouped linear layer": ({r"\.w(\d|o_.)$": p.nvfp4()}, {"family": "deepseek_v4"}, "nvfp4 1x16"),
     "nvfp4 of ModelOpt": (p.nvfp4(modelopt=True), {}, "nvfp4 1x16"),
     "mxfp8": (p.fp8((1, 32), "group"), {}, "fp8 1x32 e4m3 32 e8m0"),
     "fp8 by block, gpt-oss": (p.fp8((16, 32)), OSS, ("fp8 1x32", "fp8 16x32")),
@@ -88,10 +90,11 @@ def test_a_layout(case, tmp_path):
     experts, schemes = last_experts(model), schemes if isinstance(schemes, tuple) else (schemes, schemes)
     for name, scheme in zip(("gate_up_proj" if experts.has_gate else "up_proj", "down_proj"), schemes, strict=True):
         assert packed_weights(experts, name).scheme.startswith(scheme) if scheme else not is_packed(experts, name)
-    assert all(is_packed(module) for name, module in model.named_modules() if name.endswith("attn.o_proj"))
+    assert all(
+        is_packed(module) for name, module in model.named_modules() if name.endswith(("attn.o_proj", "o_a_proj"))
+    )
     logits, expected = model(ids).logits, dense(ids).logits
-    if any(getattr(module, "_packings", {}).get("weight", None) and module._packings["weight"].rounding
-           for module in model.modules()):  # fmt: skip
+    if any(packing.rounding for module in model.modules() for packing in packings(module).values()):
         assert 1e-3 < errors(logits, expected).median() < 0.1
     else:
         assert_same({"logits": logits}, {"logits": expected})

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -62,3 +63,13 @@ def test_files_that_are_missing_or_cut_short(tmp_path, capsys, monkeypatch):
         if content:
             (tmp_path / "first.safetensors").write_bytes(content)
         assert main(["inspect", str(tmp_path)]) == status and text in capsys.readouterr().out
+
+
+def test_a_model_on_the_hub_is_not_downloaded(monkeypatch, capsys):
+    hub, path = pytest.importorskip("huggingface_hub"), PUBLISHED / "qwen3-modelopt_nvfp4"
+    files = {"model.safetensors": hub.parse_local_safetensors_file_metadata(path / "model.safetensors")}
+    monkeypatch.setattr(hub, "hf_hub_download", lambda name, file: {"config.json": path / file}[file])
+    monkeypatch.setattr(hub, "get_safetensors_metadata", lambda name: SimpleNamespace(files_metadata=files))
+    assert main(["inspect", "owner/model"]) == 0
+    remote = capsys.readouterr().out
+    assert main(["inspect", str(path)]) == 0 and capsys.readouterr().out == remote

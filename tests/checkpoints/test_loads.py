@@ -4,14 +4,16 @@ import json
 
 import pytest
 import torch
-import torch.distributed as dist
 
 transformers = pytest.importorskip("transformers", minversion="5.17")
 
 from safetensors.torch import load_file  # noqa: E402
+from transformers import conversion_mapping  # noqa: E402
+from transformers.core_model_loading import Concatenate, Interleave, Transpose, WeightConverter  # noqa: E402
 
-from safe_ragged.transformers import register  # noqa: E402
-from safe_ragged.transformers.packed import is_packed  # noqa: E402
+from safe_ragged import quantize  # noqa: E402
+from safe_ragged.transformers import QuantizeExperts, register  # noqa: E402
+from safe_ragged.transformers.packed import is_packed, packed_weights  # noqa: E402
 from tests.support import published as p  # noqa: E402
 from tests.support.checkpoints import load  # noqa: E402
 from tests.support.models import assert_same, output_and_gradients, token_ids  # noqa: E402
@@ -54,8 +56,10 @@ def test_a_model_may_leave_out_layers_and_take_a_new_head(mixed):
 
 
 @pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
-def test_a_layer_on_disk(mixed, tmp_path):
-    path, dense = mixed
+def test_a_layer_on_disk(tmp_path):
+    """Mixtral's router, which is expanded, has another name in the file."""
+    path = tmp_path / "mixtral"
+    dense = p.write(path, MIXED, "mixtral", renamed=True, num_hidden_layers=2)
     device_map = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "lm_head"], "cpu")
     model = load(path, device_map | {"model.layers.1": "disk"}, offload_folder=tmp_path / "offloaded")
     assert model.model.layers[1].mlp.experts.down_proj_packed.is_meta
@@ -126,16 +130,51 @@ def test_modelopts_own_config_file_and_the_scales_of_a_cache(tmp_path):
     assert_same_logits(load(tmp_path / "saved"), dense)
 
 
-def test_mixed_precision_of_fsdp2_leaves_packed_tensors_alone(mixed):
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+def test_layers_that_were_moved_are_saved_under_their_new_numbers(mixed, tmp_path):
+    model = load(mixed[0])
+    model.model.layers = torch.nn.ModuleList(reversed(model.model.layers))
+    model.save_pretrained(tmp_path)
+    assert torch.equal(load(tmp_path)(IDS, use_cache=False).logits, model(IDS, use_cache=False).logits)
 
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        model, mesh = load(mixed[0]), dist.init_device_mesh("cpu", (1,))
-        for module in (*model.model.layers, model):
-            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
-        logits = model(IDS).logits
-        logits.sum().backward()
-    finally:
-        dist.destroy_process_group()
-    torch.testing.assert_close(logits, load(mixed[0], dtype=torch.bfloat16)(IDS).logits)
+
+UP = "model.layers.0.mlp.experts.gate_up_proj"
+# How some families fuse their experts: a conversion of transformers, and the file's tensors from `gate_up_proj`.
+FUSED = {
+    "as the model": (None, lambda t: {UP: t}),
+    "transposed": (Transpose(1, 2, check_dims=True), lambda t: {UP: t.mT}),
+    "interleaved": (Interleave(1), lambda t: {f"{UP}s": torch.stack(t.chunk(2, 1), 2).flatten(1, 2)}),
+    "halves": (Concatenate(1), lambda t: dict(zip((f"{UP}_gate", f"{UP}_linear"), t.chunk(2, 1), strict=True))),
+}
+
+
+@pytest.mark.parametrize("case", FUSED)
+def test_tensors_that_hold_every_expert(case, tmp_path, monkeypatch):
+    (operation, stored), block = FUSED[case], (1, 32) if case == "interleaved" else (16, 16)
+    dense = p.write(tmp_path, {"experts.*proj$": p.fp8(block)}, moe_intermediate_size=96)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for ending in ("", "_scale"):
+        experts = [
+            [f"model.layers.0.mlp.experts.{e}.{n}_proj.weight{ending}" for n in ("gate", "up")] for e in range(3)
+        ]
+        whole = torch.stack([torch.cat([tensors.pop(key) for key in pair]) for pair in experts])
+        tensors |= {key + ending: tensor for key, tensor in stored(whole).items()}
+    p.save(tmp_path, tensors)
+    own = conversion_mapping.get_checkpoint_conversion_mapping
+    names = [key.rpartition(".")[2] for key in stored(whole)]
+
+    def mapping(name):
+        is_added = name == "qwen3_moe" and operation is not None
+        return [WeightConverter(list(names), "gate_up_proj", [operation]), *own(name)] if is_added else own(name)
+
+    monkeypatch.setattr(conversion_mapping, "get_checkpoint_conversion_mapping", mapping)
+    model = load(tmp_path)
+    assert is_packed(model.model.layers[0].mlp.experts, "gate_up_proj")
+    assert_same_logits(model, dense)
+    model.save_pretrained(tmp_path / "saved")
+    p.assert_same_files(tmp_path / "saved", tmp_path)
+
+    state = dense.state_dict()
+    p.save(tmp_path, {key: tensor for key, tensor in state.items() if key != UP} | stored(state[UP]))
+    p.edit_config(tmp_path, lambda config: config.pop("quantization_config"))
+    experts = load(tmp_path, quantization_config=QuantizeExperts("int8")).model.layers[0].mlp.experts
+    assert torch.equal(packed_weights(experts, "gate_up_proj").values, quantize(state[UP].mT, "int8").values)

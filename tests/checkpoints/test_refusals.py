@@ -141,10 +141,10 @@ def test_a_quantised_file_whose_config_does_not_say_so(tmp_path):
     with pytest.raises(ValueError, match="The quantization_config is None"):
         load(tmp_path, quantization_config=None)
     p.edit_config(tmp_path, lambda config: config.pop("quantization_config"))
-    with pytest.raises(ValueError, match=f"^{Q}.weight_scale_inv: expected a use"):
-        load(tmp_path)
-    p.edit_tensors(tmp_path, without("scale_inv"))
     with pytest.raises(ValueError, match=f"^{Q}.weight: expected torch.float32, or a quantization_config"):
+        load(tmp_path)
+    p.edit_tensors(tmp_path, changed(f"{Q}.weight", lambda t: t.float()))
+    with pytest.raises(ValueError, match=f"^{Q}.weight_scale_inv: expected a use"):
         load(tmp_path)
 
 
@@ -155,15 +155,26 @@ def test_a_dense_file_must_have_its_experts_but_not_a_new_head(tmp_path):
         1
     ]
     assert set(report["missing_keys"]) == {"score.weight"}
-    p.edit_tensors(tmp_path, without(r"layers\.0.*down_proj"))
-    with pytest.raises(ValueError, match=f"^{EXPERTS}.down_proj: expected in the checkpoint"):
-        load(tmp_path)
+    for gone, message in (
+        (r"0\.mlp\.experts\.1\.down", "down_proj: expected shape"),
+        (r"layers\.0.*down_proj", "down_proj: expected in the checkpoint"),
+        (r"layers\.0.*experts\.2\.up", "gate_up_proj: expected tensors that can be joined"),
+    ):
+        p.edit_tensors(tmp_path, without(gone))
+        with pytest.raises(ValueError, match=f"^{EXPERTS}.{message}"):
+            load(tmp_path, ignore_mismatched_sizes=True)
+        assert main(["inspect", str(tmp_path)]) == 1
+    p.edit_tensors(tmp_path, without(r"layers\.0.*experts"))
     transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="eager")
 
 
-def test_a_load_that_is_left_to_transformers_is_audited(tmp_path):
-    pytest.importorskip("compressed_tensors")
-    p.write(tmp_path, INT4, family="gpt_oss", renamed=True)
-    p.edit_config(tmp_path, lambda config: config["quantization_config"].update(format="dense", ignore=["lm_head"]))
-    with pytest.raises(ValueError, match=f"^{EXPERTS}.down_proj and .*: expected in the checkpoint"):
-        load(tmp_path)
+@pytest.mark.parametrize("edit", [without(r"experts\.2"), without("q_proj"), copied("q_proj", "z_proj")])
+def test_a_load_that_is_left_to_transformers_is_audited(edit, tmp_path, monkeypatch):
+    """FP8 stands in for the methods that we do not read, which need a GPU or their makers' libraries."""
+    monkeypatch.setattr("safe_ragged.transformers.loading.is_readable", lambda fields: False)
+    p.write(tmp_path, FP8)
+    asked = transformers.FineGrainedFP8Config(dequantize=True)
+    load(tmp_path, quantization_config=asked)
+    p.edit_tensors(tmp_path, edit)
+    with pytest.raises(ValueError, match=r"^model\.layers\.0\.(mlp\.experts|self_attn\.[qz]_proj)\..*: expected"):
+        load(tmp_path, quantization_config=asked)

@@ -52,7 +52,19 @@ FAMILIES = {
     ),
 }
 # Their experts are like those of a family above, but not their checkpoints.
-_OTHERS = {"deepseek_v32": ("DeepseekV32ForCausalLM", FAMILIES["deepseek_v3"][1])}
+_OTHERS = {
+    "deepseek_v32": ("DeepseekV32ForCausalLM", FAMILIES["deepseek_v3"][1]),
+    "deepseek_v4": (
+        "DeepseekV4ForCausalLM",
+        {"n_routed_experts": 4, "head_dim": 32, "q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2}
+        | {"num_key_value_heads": 1, "index_head_dim": 32, "mlp_layer_types": ["moe"], "partial_rotary_factor": 0.5},
+    ),
+    "gemma4": (
+        "Gemma4ForCausalLM",
+        {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+        | {"head_dim": 32, "global_head_dim": 32, "hidden_size_per_layer_input": 0},
+    ),
+}
 
 
 def randomize(module):

@@ -118,10 +118,12 @@ def _fp4(shape):
     return (codes[:, 0::2] | codes[:, 1::2] << 4).to(torch.uint8), E2M1[codes]
 
 
-def mxfp4(scales_dtype=torch.uint8):
+def mxfp4(typed=False):
     def encode(shape):
         (codes, values), (scales, each) = _fp4(shape), _powers_of_two(shape, 121)
-        return {"weight_packed": codes, "weight_scale": scales.view(scales_dtype)}, values * each
+        if typed:
+            codes, scales = codes.view(torch.float4_e2m1fn_x2), scales.view(torch.float8_e8m0fnu)
+        return {"weight_packed": codes, "weight_scale": scales}, values * each
 
     return Format(encode, group("float", 4, (1, 32)))
 
@@ -141,7 +143,7 @@ def nvfp4(modelopt=False):
 
 
 def _by_expert(key, tensor):
-    """As llm-compressor takes apart the experts that gpt-oss and Granite fuse, and renames those of Mixtral."""
+    """As llm-compressor takes apart the experts of gpt-oss, Granite and Gemma 4, and renames those of Mixtral."""
     names = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
     key = re.sub(r"(?<=\d\.)w[123]", lambda match: names[match[0]], key)
     key = key.replace("input_linear.weight", "experts.gate_up_proj").replace(

@@ -6,14 +6,17 @@ A case returns the results of two processes and those of one. Each rank saves th
 import importlib.util
 import traceback
 from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from safe_ragged import MoE, topk_route
-from tests.support import oracle
+from tests.support import oracle, published
+from tests.support.checkpoints import load
 from tests.support.manual import blocks
 from tests.support.models import OperatorLog, loss_of, output_and_gradients, small_model, token_ids
 
@@ -120,7 +123,25 @@ def fsdp_layer(in_place=False):
     return results(x[rank, None]), expected | {"output": expected["output"][rank, None]}
 
 
+def packed_checkpoint(is_expert_parallel):
+    """transformers' plan shards it dense. FSDP2 shards it packed, and its mixed precision must not cast that."""
+    folder, ids = Path(f"packed_{is_expert_parallel}"), token_ids()
+    if dist.get_rank() == 0:
+        formats = {"down_proj": published.nvfp4(), "experts.*proj$": published.fp8((16, 32))}
+        with mock.patch("torch.distributed.is_initialized", lambda: False):  # or else saving waits for the other rank
+            published.write(folder, formats | {published.LINEAR: published.packed_int()}, num_experts=4)
+    dist.barrier()
+    expected = load(folder, dtype=torch.float32 if is_expert_parallel else torch.bfloat16)(ids).logits
+    if is_expert_parallel:
+        model = manual["load_expert_parallel"](folder)
+    else:
+        model = fully_shard(load(folder), mesh=manual["mesh"], mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    return {"output": model(ids).logits}, {"output": expected}
+
+
 CASES = {
+    "packed_expert_parallel": partial(packed_checkpoint, True),
+    "packed_fsdp": partial(packed_checkpoint, False),
     "expert_map": expert_map,
     "expert_map_general": partial(expert_map, torch.tanh),
     "expert_map_idle_rank": partial(expert_map, idle_rank=True),
