@@ -37,6 +37,10 @@ class Header(NamedTuple):
     def nbytes(self) -> int:
         return torch.Size(self.shape).numel() * self.dtype.itemsize
 
+    def transposed(self) -> Header:
+        """If it has three dimensions, with the last two swapped."""
+        return Header((self.shape[0], *self.shape[:0:-1]), self.dtype) if len(self.shape) == 3 else self
+
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
 

@@ -21,9 +21,15 @@ _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the output in each nibble of a word
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of each output
 
 
+def bytes_of(tensor: Tensor) -> Tensor:
+    """`[..., n]` to uint8 `[..., n * itemsize]`. `view` minds the stride of a single element, which may be any."""
+    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).view(*tensor.shape[:-1], -1)
+
+
 def split_words(words: Tensor, bits: int) -> Tensor:
     """int32 `[..., n]` to uint8 `[..., n * 32 / bits]`, low bits first."""
-    octets = words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+    octets = bytes_of(words)
     return torch.stack([octets >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1).flatten(-2)
 
 
@@ -49,11 +55,11 @@ def _transpose_nibbles(words: Tensor) -> Tensor:
 
 def signed(codes: Tensor) -> Tensor:
     """int8 values, from bytes or words that hold each plus 128."""
-    return (codes.flatten().view(torch.uint8) ^ 0x80).view(torch.int8).view(*codes.shape[:-1], -1)
+    return (bytes_of(codes) ^ 0x80).view(torch.int8)
 
 
 def unsigned(values: Tensor) -> Tensor:
-    return values.contiguous().view(torch.uint8) ^ 0x80
+    return bytes_of(values) ^ 0x80
 
 
 def _read_values(matrix: Matrix, values: Tensor) -> Tensor:
@@ -65,9 +71,15 @@ def _read_values(matrix: Matrix, values: Tensor) -> Tensor:
         values = values.mT
     if matrix.format == "int8" and values.dtype == torch.int32:
         values = signed(values)
+    elif matrix.format == "int4" and values.dtype == torch.int8:
+        if (codes := values.view(torch.uint8) + 8).max() > 15:
+            raise ValueError(
+                f"{matrix.keys['values']}: expected values from -8 to 7, here and in the next experts, got others"
+            )
+        values = join_words(codes, 4)
     elif matrix.format.endswith("fp4"):
         values = values.view(torch.uint8)
-    return values.mT if matrix.is_transposed else values.reshape(*matrix.shape[:2], -1)
+    return values.reshape(*matrix.shape[:2], -1)
 
 
 def _write_values(matrix: Matrix, values: Tensor) -> Tensor:
@@ -76,7 +88,9 @@ def _write_values(matrix: Matrix, values: Tensor) -> Tensor:
         return _transpose_nibbles(words).flatten(0, 1)
     if matrix.format == "int8" and matrix.headers["values"].dtype == torch.int32:
         values = unsigned(values).view(torch.int32)
-    return values.mT if matrix.is_transposed or matrix.scheme.layout != "plain" else values
+    elif matrix.format == "int4" and matrix.headers["values"].dtype == torch.int8:
+        values = split_words(values, 4) - 8
+    return values if matrix.scheme.layout == "plain" else values.mT
 
 
 def _add_to_zero_points(matrix: Matrix, words: Tensor, step: int) -> Tensor:
@@ -111,13 +125,17 @@ def _write_zero_points(matrix: Matrix, codes: Tensor) -> Tensor:
 def _read_scales(matrix: Matrix, tensor: Tensor) -> Tensor:
     tensor = tensor.view(torch.uint8) if tensor.dtype == torch.float8_e8m0fnu else tensor
     n_rows = blocks_in(matrix.shape[1], matrix.block[0])
-    if matrix.is_transposed or matrix.scheme.layout != "plain":
+    if matrix.scheme.layout != "plain":
         return tensor.reshape(matrix.shape[0], -1, n_rows).mT
     return tensor.reshape(matrix.shape[0], n_rows, -1)
 
 
 def read(matrix: Matrix, role: Role, tensor: Tensor) -> Tensor:
     readers = {"values": _read_values, "scales": _read_scales, "zero_points": _read_zero_points}
+    if tensor.dim() == 0:
+        tensor = tensor.expand(matrix.shape[0])
+    elif tensor.dim() == 3 and matrix.is_transposed:
+        tensor = tensor.mT
     if role not in readers:
         return tensor.reshape(matrix.shape[0], -1)
     tensor = readers[role](matrix, tensor)
@@ -133,11 +151,12 @@ def write(matrix: Matrix, role: Role, tensor: Tensor) -> Tensor:
         tensor = _write_values(matrix, tensor)
     elif role == "zero_points":
         tensor = _write_zero_points(matrix, tensor)
-    elif role == "scales" and (matrix.is_transposed or matrix.scheme.layout != "plain"):
+    elif role == "scales" and matrix.scheme.layout != "plain":
         tensor = tensor.mT
     if role != "bias" and matrix.format != "dense":
         tensor = tensor.view(dtype) if dtype.itemsize == 1 else tensor.to(dtype)
-    return tensor.reshape(shape)
+    tensor = tensor.reshape(shape) if shape else tensor.flatten()[0]
+    return tensor.mT if len(shape) == 3 and matrix.is_transposed else tensor
 
 
 def implied(matrix: Matrix) -> dict[Role, Tensor]:

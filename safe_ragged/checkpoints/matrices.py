@@ -31,7 +31,7 @@ class Matrix:
     """`(experts, out, in)`."""
     block: tuple[int, int]
     is_transposed: bool = False
-    """Whether the file has it as `[experts, in, out]`."""
+    """Whether the file has it as `[experts, in, out]`. The headers are then those of its transposed tensors."""
     is_interleaved: bool = False
     """Whether the file alternates the outputs of gate and linear half, which the model wants one after the other."""
 
@@ -63,10 +63,6 @@ class Matrix:
         rows = ", FP8 rows" * bool(self.rounding) + f" ({self.rounding})" * isinstance(self.rounding, str)
         return f"{self.format} {scales}{', zero points' * self.has_zero_points}{rows}"
 
-    def transposed(self) -> Matrix:
-        n_experts, n_in, n_out = self.shape
-        return replace(self, shape=(n_experts, n_out, n_in), block=self.block[::-1], is_transposed=True)
-
 
 def blocks_in(size: int, block: int) -> int:
     return -(-size // block)
@@ -77,21 +73,23 @@ def _format(scheme: Scheme, key: str, values: Header) -> str | None:
     if key.endswith(".qweight") != (scheme.layout != "plain"):
         return None
     if scheme.kind == "int":
-        return {torch.int32: f"int{scheme.bits}", torch.int8: "int8"}.get(values.dtype)
+        if values.dtype == torch.int8:  # `int-quantized` gives each value a byte, however few bits it has
+            return "int4" if scheme.bits == 4 and values.shape[-1] % 8 == 0 else "int8"
+        return f"int{scheme.bits}" if values.dtype == torch.int32 else None
     if scheme.bits == 8:
         return "fp8" if values.dtype == torch.float8_e4m3fn else None
     is_bytes = values.dtype in (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
     return {(1, 16): "nvfp4", (1, 32): "mxfp4"}.get(scheme.block) if is_bytes else None
 
 
-def _shape(scheme: Scheme, format: str, key: str, values: Header) -> tuple[int, ...]:
+def _shape(scheme: Scheme, key: str, values: Header) -> tuple[int, ...]:
     """That of the weights which the values stand for."""
     shape = values.shape
     if key.endswith("_blocks") and shape[-1] == 16:
         shape = (*shape[:-2], shape[-2] * 16)
     if len(shape) not in ((2, 3) if scheme.layout == "plain" else (2,)) or 0 in shape:
         raise ValueError(f"{key}: expected a matrix, or one for each expert, got {values}")
-    per_value = 8 * values.dtype.itemsize // (8 if format == "int8" else scheme.bits)
+    per_value = 1 if scheme.kind == "int" and values.dtype == torch.int8 else 8 * values.dtype.itemsize // scheme.bits
     if scheme.layout == "plain":
         return *shape[:-1], shape[-1] * per_value
     return (shape[1] * per_value, shape[0]) if scheme.layout == "awq" else (shape[1], shape[0] * per_value)
@@ -123,12 +121,12 @@ def _grid_shapes(matrix: Matrix, lead: tuple[int, ...]) -> list[tuple[int, ...]]
         return [(columns, rows)]
     shapes: list[tuple[int, ...]] = [(rows, columns), (rows, 1, columns, 1)]
     shapes += [(rows,)] * (columns == 1) + [()] * (rows == columns == 1)
-    return [(*lead, *shape) for shape in shapes]
+    return [(*lead, *shape) for shape in shapes] + [()] * (rows == columns == 1)  # ModelOpt has one for all experts
 
 
 def _fit(name: str, keys: dict[Role, str], headers: dict[Role, Header], scheme: Scheme, format: str) -> Matrix:
     """Check the values and the scales, which tell one scheme from another."""
-    *lead, n_out, n_in = _shape(scheme, format, keys["values"], headers["values"])
+    *lead, n_out, n_in = _shape(scheme, keys["values"], headers["values"])
     height = scheme.block[0] or n_out
     if lead and not scheme.block[0] and "scales" in headers and headers["scales"].shape[1:2] == (2,):
         height = blocks_in(n_out, 2)  # one scale for the gate, and one for the linear half
@@ -142,7 +140,7 @@ def _fit(name: str, keys: dict[Role, str], headers: dict[Role, Header], scheme: 
 
 def _check_others(matrix: Matrix) -> None:
     lead = matrix.shape[:1] if len(matrix.headers["values"].shape) > 2 else ()
-    scalars = [(*lead, *ones) for ones in ((), (1,), (1, 1))]
+    scalars = [(*lead, *ones) for ones in ((), (1,), (1, 1))] + [()]
     last_scales = [role for role in matrix.keys if role in ("factors", "divisors")]
     if len(last_scales) > (matrix.format == "nvfp4"):
         raise ValueError(f"{matrix.keys[last_scales[-1]]}: expected no such tensor for {matrix.description}, got one")
@@ -179,15 +177,18 @@ def resolve(
     recipe: Recipe,
     aliases: Iterable[str] = (),
     shape: tuple[int, ...] | None = None,
+    is_transposed: bool = False,
 ) -> Matrix:
     """Find the scheme that the tensors fit, or raise a `ValueError` that names one of them.
 
     Args:
         aliases: Other names by which the config may know the matrix.
         shape: `(out, in)`, if the model says so.
+        is_transposed: Whether the tensors of fused experts have their last two dimensions swapped.
     """
     keys = _keys(group)
     own = {role: headers[key] for role, key in keys.items()}
+    own = {role: header.transposed() for role, header in own.items()} if is_transposed else own
     schemes, errors = recipe.candidates((group.name, *aliases)), []
     for scheme in schemes:
         if (format := _format(scheme, keys["values"], own["values"])) is None:
@@ -199,7 +200,7 @@ def resolve(
             errors.append(error)
             continue
         _check_others(matrix)
-        return matrix
+        return replace(matrix, is_transposed=True) if is_transposed else matrix
     if errors:
         raise errors[0]
     kinds = {"float8": "float8_e4m3fn"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from .config import Fields, Recipe, read_recipe, sidecar_config
 from .headers import Header, parse_header, read_headers
 from .matrices import Matrix, dense_matrix, resolve
-from .names import OF_ONE_EXPERT, find_matrices, looks_quantized
+from .names import OF_ONE_EXPERT, Group, find_matrices, looks_quantized
 from .stacks import Stack
 
 _PARTNERS = {"up_proj": "gate_proj", "w3": "w1"}  # a linear half, and its gate
@@ -94,6 +95,16 @@ def _faults_of_experts(matrices: Mapping[str, Matrix], checkpoint: Checkpoint) -
                 yield str(error)
 
 
+def _resolve_either_way(group: Group, headers: Mapping[str, Header], recipe: Recipe) -> Matrix:
+    """Only the model knows whether it has its fused experts as `[in, out]`."""
+    try:
+        return resolve(group, headers, recipe)
+    except ValueError:
+        with contextlib.suppress(ValueError):
+            return resolve(group, headers, recipe, is_transposed=True)
+        raise
+
+
 def summarize(checkpoint: Checkpoint) -> Summary:
     """Only the model can tell whether a whole matrix is missing, and only a load reads values such as `g_idx`."""
     headers, refusals, recipe = checkpoint.headers, [], Recipe(())
@@ -114,7 +125,7 @@ def summarize(checkpoint: Checkpoint) -> Summary:
         for key in keys:
             rest.pop(key, None)
         try:
-            matrix = matrices[group.name] = resolve(group, headers, recipe)
+            matrix = matrices[group.name] = _resolve_either_way(group, headers, recipe)
         except ValueError as error:
             refusals += [] if is_config_refused else [str(error)]
             count(group.name, "unknown", (), keys)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoints import Header, Packing, Recipe, Stack, find_matrices, header_of, resolve
+from ..checkpoints.layouts import bytes_of
 from ..checkpoints.names import Role
 from ..weights import QuantizedWeights
 
@@ -34,8 +35,7 @@ def packings(module: Any) -> Mapping[str, Packing]:
 def stored(module: nn.Module, tensor: Tensor) -> Tensor:
     """A tensor of a `Packing`, as its parameter holds it. Those of a linear layer have no dimension of experts."""
     if tensor.is_floating_point():  # the two types of bytes keep a `state_dict` from passing float16 off as bfloat16
-        octets = tensor.flatten().view(torch.int8 if tensor.dtype == torch.float16 else torch.uint8)
-        tensor = octets.view(*tensor.shape[:-1], -1)
+        tensor = bytes_of(tensor).view(torch.int8 if tensor.dtype == torch.float16 else torch.uint8)
     return tensor[0] if isinstance(module, nn.Linear) else tensor
 
 

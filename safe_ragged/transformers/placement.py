@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
@@ -137,15 +136,12 @@ class _Placer:
         shape = n_out // (2 if target.operations == ["Concatenate(1)"] else 1), n_in
         values = self.headers.get(group.dense_key)
         is_transposed = f"{group.name}_blocks" not in self.headers and is_stored_transposed(module, target, values)
-        if is_transposed and (values is None or values.dtype != torch.float8_e4m3fn):
-            raise ValueError(f"{group.name}: expected FP8 for experts that are stored as [in, out], got packed codes")
-        matrix = resolve(group, self.headers, self.recipe, [target.key], shape[::-1] if is_transposed else shape)
+        matrix = resolve(group, self.headers, self.recipe, [target.key], shape, is_transposed)
         if matrix.shape[0] != n_experts:
             raise ValueError(f"{matrix.keys['values']}: expected {n_experts} experts, got {matrix.shape[0]}")
-        matrix = matrix.transposed() if is_transposed else matrix
         if target.operations != ["Interleave(1)"]:
             self._note(target.key, -1, target.part, matrix)
-        elif matrix.block[0] == 1:
+        elif matrix.block[0] == 1 and not is_transposed:
             self._note(target.key, -1, target.part, replace(matrix, is_interleaved=True))
         else:
             self._of_another_layer(group, target)

@@ -27,7 +27,7 @@ OSS, GRANITE, MIXTRAL = ({"family": family, "renamed": True} for family in ("gpt
 # The formats, the model, and the schemes of the last layer's experts, up and down.
 CASES = {
     "int4": (p.packed_int(), {}, "int4 1x16"),
-    "int4, FP8 rows": (p.packed_int(size=32, rows="token"), {}, "int4 1x32 e4m3"),
+    "int4, FP8 rows": (p.int_in_bytes(4, 32, symmetric=False, rows="token"), {}, "int4 1x32 e4m3"),
     "int4 with zero points, gpt-oss": (p.packed_int(symmetric=False), OSS, "int4 1x16"),
     "int4 without a gate": (
         p.packed_int(),
@@ -35,7 +35,7 @@ CASES = {
         "int4",
     ),
     "int8 with zero points": (p.packed_int(8, 32, symmetric=False), GRANITE, "int8 1x32"),
-    "int8 by channel": (p.plain_int8(), MIXTRAL, ("int8 1x64", "int8 1x32")),
+    "int8 by channel": (p.int_in_bytes(), MIXTRAL, ("int8 1x64", "int8 1x32")),
     "mxfp4 in typed tensors": (p.mxfp4(typed=True), GRANITE, "mxfp4 1x32"),
     "nvfp4": (p.nvfp4(), {"family": "mixtral"}, "nvfp4 1x16"),
     "nvfp4, gpt-oss": (p.nvfp4(), OSS, "nvfp4 1x16"),

@@ -16,7 +16,7 @@ from safe_ragged.transformers import QuantizeExperts, register  # noqa: E402
 from safe_ragged.transformers.packed import is_packed, packed_weights  # noqa: E402
 from tests.support import published as p  # noqa: E402
 from tests.support.checkpoints import load  # noqa: E402
-from tests.support.models import assert_same, output_and_gradients, token_ids  # noqa: E402
+from tests.support.models import assert_same, output_and_gradients, small_model, token_ids  # noqa: E402
 
 register()
 
@@ -178,3 +178,29 @@ def test_tensors_that_hold_every_expert(case, tmp_path, monkeypatch):
     p.edit_config(tmp_path, lambda config: config.pop("quantization_config"))
     experts = load(tmp_path, quantization_config=QuantizeExperts("int8")).model.layers[0].mlp.experts
     assert torch.equal(packed_weights(experts, "gate_up_proj").values, quantize(state[UP].mT, "int8").values)
+
+
+@pytest.mark.parametrize("algorithm", ["FP8", "NVFP4"])
+def test_modelopt_keeps_the_experts_of_gpt_oss_fused_and_transposed(algorithm, tmp_path):
+    """It gives all experts one last scale."""
+    model, tensors = small_model("gpt_oss", hidden_size=64, intermediate_size=32).eval(), {}
+    model.save_pretrained(tmp_path)
+    for key, w in model.state_dict().items():
+        if not key.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            tensors[key] = w
+            continue
+        format = p.fp8((0, 0)) if algorithm == "FP8" else p.nvfp4(modelopt=True)
+        encoded, weights = format.encode((len(w) * w.shape[2], w.shape[1]))
+        w.copy_(weights.unflatten(0, (len(w), -1)).mT)
+        for ending, t in encoded.items():
+            tensors[key if ending == "weight" else f"{key}_{ending}"] = (
+                t.unflatten(0, (len(w), -1)).mT if t.dim() else t
+            )
+    p.save(tmp_path, tensors)
+    fields = {"quant_method": "modelopt", "quant_algo": algorithm, "config_groups": {"0": {"input_activations": None}}}
+    p.edit_config(tmp_path, lambda config: config.update(quantization_config=fields))
+    packed = load(tmp_path)
+    assert is_packed(packed.model.layers[0].mlp.experts, "down_proj")
+    assert_same_logits(packed, model)
+    packed.save_pretrained(tmp_path / "saved")
+    p.assert_same_files(tmp_path / "saved", tmp_path)

@@ -78,11 +78,12 @@ TENSORS = {
         f"{Q}.qzeros: expected the mid",
     ),
     "a bias without a place": (p.gptq(), changed(f"{DOWN}.bias", lambda t: t + 1), f"{DOWN}.bias: expected none"),
+    "five bits": (p.int_in_bytes(4, 16), changed(f"{Q}.weight", lambda t: t * 2), f"{Q}.weight: expected values from"),
     "one dense expert": ({r"experts\.1\.": None, p.LINEAR: INT4}, without("^$"), f"{DOWN}.weight: expected int4"),
 }
 # No header shows these.
 IN_THE_VALUES = {"a global scale of 0", "another shape", "permuted", "the other GPTQ", "a bias without a place"}
-IN_THE_VALUES |= {"permuted, unsaid"}
+IN_THE_VALUES |= {"permuted, unsaid", "five bits"}
 
 
 @pytest.mark.parametrize("case", TENSORS)

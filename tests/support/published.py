@@ -67,12 +67,13 @@ def packed_int(bits=4, size=16, symmetric=True, rows=None):
     return Format(encode, group("int", bits, (1, size), rows, symmetric=symmetric))
 
 
-def plain_int8():
+def int_in_bytes(bits=8, size=0, symmetric=True, rows="int8"):
     def encode(shape):
-        codes, scales, _, w = _integers(shape, 8, 0, True, torch.bfloat16)
-        return {"weight": (codes - 128).to(torch.int8), "weight_scale": scales}, w
+        codes, scales, zeros, w = _integers(shape, bits, size, symmetric, torch.bfloat16)
+        values, zeros = ((each - (1 << bits - 1)).to(torch.int8) for each in (codes, zeros))
+        return {"weight": values, "weight_scale": scales} | ({} if symmetric else {"weight_zero_point": zeros}), w
 
-    return Format(encode, group("int", 8, (1, 0), "int8"))
+    return Format(encode, group("int", bits, (1, size), rows, symmetric=symmetric))
 
 
 def gptq(bits=4, size=16, symmetric=False, version="gptq", **fields):
