@@ -18,7 +18,7 @@ NEW = random.Random(0).sample([count for count in range(257, 4096) if count not 
 CALLS = {"First call": slice(0, 1), "Second call": slice(1, 2), "Repeated": slice(3, 6)}
 
 
-def _host_us(call):
+def host_us(call):
     """The device is idle, so the host waits for nothing."""
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -34,9 +34,9 @@ def _calls(n_tokens, matrices):
     training = functools.partial(moe_experts, leaves[0], ids, *leaves[1:])
 
     def timed():
-        forward_us, out = _host_us(training)
-        backward_us, _ = _host_us(functools.partial(torch.autograd.grad, out, leaves, x))
-        return {"Inference": _host_us(inference)[0], "Forward, with gradients": forward_us, "Backward": backward_us}
+        forward_us, out = host_us(training)
+        backward_us, _ = host_us(functools.partial(torch.autograd.grad, out, leaves, x))
+        return {"Inference": host_us(inference)[0], "Forward, with gradients": forward_us, "Backward": backward_us}
 
     return timed
 
