@@ -49,6 +49,14 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target)
 
 
+def test_the_manual_lists_the_kernels_in_their_order():
+    pytest.importorskip("triton")
+    from safe_ragged.kernels.gemm import KERNELS
+
+    table = (ROOT / "docs/kernels.md").read_text().partition("| Kernel |")[2].partition("\n\n")[0]
+    assert [row.split(" | ")[0].removeprefix("| ") for row in table.splitlines()[2:]] == [its.name for its in KERNELS]
+
+
 # `rglob` does not follow the link from the package to compat/.
 SOURCES = [*(ROOT / "safe_ragged").rglob("*.py"), *(ROOT / "compat").rglob("*.py")]
 
