@@ -181,3 +181,12 @@ def test_the_logger_tells_which_kernel_ran_and_why_the_faster_ones_did_not(caplo
     assert batch.startswith("mxfp4 1x32 [8, 448, 640], as one masked batch: no kernel. Not portable batch: there are")
     assert up.startswith("mxfp4 1x32 [8, 448, 640], on sorted rows: portable. Not Hopper 4-bit: the rows are not bf")
     assert down.startswith("mxfp4 1x32 [8, 320, 448], on sorted rows: portable.")
+
+
+def test_a_descriptor_that_only_one_branch_writes_is_found():
+    """The fault of ptxas 12.8, cut down. The sum is made from a register that only the other branch sets."""
+    lines = ["@P0 BRA `(.L_x_1)", "UMOV UR8, 0x1", ".L_x_1:", "UIADD3.64 UR6, UR8, 0x2, URZ"]
+    lines += [wgmma := "HGMMA.64x16x16.F32.BF16 R24, R60, gdesc[UR4], R24", "EXIT"]
+    texts = [line if line.endswith(":") else f"/*0010*/ {line} ;" for line in lines]
+    assert unwritten_reads("\n".join(texts)) == [wgmma]
+    assert unwritten_reads("\n".join(texts[1:])) == []

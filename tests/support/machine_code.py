@@ -48,7 +48,7 @@ def _parse(text):
 
 
 def unwritten_reads(listing):
-    """The instructions of an `nvdisasm` listing that read a uniform register which some path to them never writes.
+    """The wgmmas of an `nvdisasm` listing whose descriptors, on some path, come from a register that nothing wrote.
 
     No source can ask for that, so each is a fault of ptxas.
     """
@@ -61,13 +61,13 @@ def unwritten_reads(listing):
     written, todo = {0: frozenset()}, [0]
     while todo:
         at = todo.pop()
-        after = written[at] | code[at].writes
+        after = written[at] | code[at].writes if code[at].reads <= written[at] else written[at] - code[at].writes
         for following in [labels[label] for label in code[at].targets] + [at + 1] * code[at].falls_through:
             merged = written.get(following, after) & after
             if following < len(code) and merged != written.get(following):
                 written[following] = merged
                 todo.append(following)
-    return [code[at].text for at in sorted(written) if code[at].reads - written[at]]
+    return [code[at].text for at in sorted(written) if "gdesc" in code[at].text and code[at].reads - written[at]]
 
 
 def listing(kernel):
