@@ -114,6 +114,18 @@ def test_a_layout(case, tmp_path):
         assert_same({"logits": expanded(ids).logits}, {"logits": expected})
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_a_gpu_repacks_a_layout_as_the_cpu_does(case, tmp_path):
+    formats, settings, _ = CASES[case]
+    p.write(tmp_path, formats, **settings)
+    model = load(tmp_path, "cuda")
+    assert all(parameter.is_cuda for parameter in model.parameters())
+    torch.testing.assert_close(model.state_dict(), load(tmp_path).state_dict(), rtol=0, atol=0, check_device=False)
+    model.save_pretrained(tmp_path / "saved")
+    p.assert_same_files(tmp_path / "saved", tmp_path)
+
+
 PUBLISHED = sorted(path for path in (Path(__file__).parents[1] / "data/published").iterdir() if path.is_dir())
 
 

@@ -38,9 +38,9 @@ def write_dense(path, family, inner=32):
 
 @pytest.mark.parametrize(("family", "format", "options"), CASES)
 @torch.no_grad()
-def test_it_gives_what_quantize_does_and_saves_it(family, format, options, tmp_path):
-    dense, ids = write_dense(tmp_path, family), token_ids()
-    model = load(tmp_path, quantization_config=QuantizeExperts(format, **options))
+def test_it_gives_what_quantize_does_and_saves_it(family, format, options, device, tmp_path):
+    dense, ids = write_dense(tmp_path, family).to(device), token_ids().to(device)
+    model = load(tmp_path, device, quantization_config=QuantizeExperts(format, **options))
     for key, w in dense.named_parameters():
         path, _, name = key.rpartition(".")
         if path.endswith(".experts") and name.endswith("proj"):
@@ -53,7 +53,7 @@ def test_it_gives_what_quantize_does_and_saves_it(family, format, options, tmp_p
     if "quantize_input" not in options:
         assert_same({"logits": logits}, {"logits": dense(ids).logits})
     model.save_pretrained(tmp_path / "saved")
-    again = load(tmp_path / "saved")
+    again = load(tmp_path / "saved", device)
     torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert torch.equal(again(ids).logits, logits)
 
