@@ -12,14 +12,13 @@ from pathlib import Path
 import torch
 
 from safe_ragged import reference, route
-from safe_ragged._core.gates import Gate
+from safe_ragged._core.gates import Gate, apply_gate
 from safe_ragged._core.layouts import Slices
 from safe_ragged.kernels.gemm import Problem, Rows, Sorted, Unsorted
 from safe_ragged.kernels.gemm.kernel import Tiles
 from safe_ragged.kernels.gemm.portable import batch, ragged, table, vector, weight_grad
 from safe_ragged.kernels.gemm.portable.table import Key
 from safe_ragged.kernels.runtime import hardware
-from safe_ragged.reference.gates import apply_gate
 from safe_ragged.weights import Projection
 from tests.support.accuracy import assert_agree
 

@@ -147,11 +147,11 @@ def choose(choice: Choice, by_id: bool) -> tuple[Tensor, Tensor, Routing]:
     logits, k, apply_softmax, y_indx, n_rows = choice
     if y_indx is None:
         check_count("x.shape[1], the expert count", logits.shape[1], 1, MAX_TOPK_EXPERTS)
-    wide = logits if logits.dtype in FLOATS else logits.float()
+    upcast = logits if logits.dtype in FLOATS else logits.float()
     if apply_softmax and y_indx is None and n_rows is None:
-        weights, ids, routing = topk_route(wide, k)
+        weights, ids, routing = topk_route(upcast, k)
     else:
-        weights, ids, routing = _choose_in_steps(wide, choice)
+        weights, ids, routing = _choose_in_steps(upcast, choice)
     if by_id and y_indx is None:
         weights, ids, routing = _order_by_id(weights, ids, routing)
     return weights.to(logits.dtype), ids.to(torch.int16) if y_indx is None else y_indx, routing

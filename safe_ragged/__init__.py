@@ -4,7 +4,6 @@ The names in `__all__` here, in `safe_ragged.compat`, `safe_ragged.distributed`,
 `safe_ragged.transformers` are the public surface.
 """
 
-from ._ops import flops  # noqa: F401  (registers its formulas)
 from .activations import ClampedSwiGLU
 from .balancing import Routed
 from .buffers import PaddedLayout, Region

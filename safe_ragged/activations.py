@@ -8,12 +8,11 @@ from typing import Literal
 
 from torch import Tensor
 
-from ._core.gates import Gate
-from .reference.gates import apply_gate
+from ._core.gates import GATES, Gate, apply_gate
 
 Activation = Literal["swiglu", "geglu", "geglu_tanh", "relu2"] | Callable[[Tensor], Tensor]
 
-_NAMED = {name: Gate(name) for name in ("swiglu", "geglu", "geglu_tanh", "relu2")}
+_NAMED = {name: Gate(name) for name, kind in GATES.items() if not kind.has_constants}
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def fused_gate(activation: Activation) -> Gate | None:
     """Return the kernels' form of `activation`, or None for a callable that they do not know."""
     if isinstance(activation, str):
         if activation not in _NAMED:
-            names = "'swiglu', 'geglu', 'geglu_tanh', 'relu2'"
+            names = ", ".join([repr(name) for name in _NAMED])
             raise ValueError(f"activation: expected {names} or a callable, got {activation!r}")
         return _NAMED[activation]
     if type(activation) is ClampedSwiGLU:  # a subclass may compute something else

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from ._core.checks import INTEGERS, check_devices, check_size, check_tensor
+from ._core.rows import upcast
 from .reference.routing import local_ids
-from .reference.rows import wide
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -92,7 +92,7 @@ class Routed:
         own = check_counts(self.counts if counts is None else counts, n_experts, self.logits)
         n_slots = k * is_real.sum() if counts is None else own.sum()  # a router may have dropped some of a token's
         total = sum_over(group, torch.cat([own, n_slots[None]]))
-        logits = torch.where(is_real, wide(self.logits.reshape(-1, n_experts)), 0)
+        logits = torch.where(is_real, upcast(self.logits.reshape(-1, n_experts)), 0)
         n_ranks = 1 if group is None else torch.distributed.get_world_size(group)
         return logits, is_real, total[:-1], n_ranks * k / total[-1].clamp(min=1).to(logits.dtype)
 

@@ -12,16 +12,15 @@ from torch import Tensor, nn
 
 from ._core.checks import FLOATS, check_count, check_devices, check_local, check_mask, check_memory
 from ._core.dispatch import is_autocast, is_plain_eager, own_shape
-from ._core.gates import Gate
+from ._core.gates import Gate, apply_gate
 from ._core.limits import MAX_ROWS, MAX_TOPK_EXPERTS
+from ._core.rows import fill_unused
 from ._core.sharding import draw_uniform, groups_beyond, is_sharded, reset_linear
 from ._core.torch_private import is_in_autograd_function
-from ._ops.linear import invariant_linear
+from ._ops.matmul import invariant_linear
 from .activations import Activation, fused_gate
 from .balancing import Routed, check_counts, sum_over
-from .combine import fill_unused
 from .moe import moe_experts
-from .reference.gates import apply_gate
 from .routing import GroupScore, Score, check_groups_and_scale, check_score, choose_experts, route
 from .weights import QuantizableExperts, QuantizedWeights
 
@@ -267,12 +266,12 @@ class MoE(QuantizableExperts):
         return x.dtype
 
     def _logits(self, tokens: Tensor) -> Tensor:
-        router: Any = self.router
-        dtype = self.router_dtype
-        if dtype is None and tokens.dtype.itemsize == 2 and _is_float32(router) and not is_autocast(tokens):
+        linear, dtype = self.router, self.router_dtype
+        if dtype is None and tokens.dtype.itemsize == 2 and _is_float32(linear) and not is_autocast(tokens):
             dtype = torch.float32  # as after `layer.router.float()`
+        router: Callable[[Tensor], Tensor] = linear
         if self.batch_invariant:
-            router = functools.partial(invariant_linear, w=router.weight, bias=router.bias)
+            router = functools.partial(invariant_linear, w=linear.weight, bias=linear.bias)
         if dtype is None:
             return router(tokens)
         if tokens.is_meta:  # which has no autocast to turn off
@@ -282,11 +281,8 @@ class MoE(QuantizableExperts):
 
     def _shared(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
         if self.batch_invariant:
-            up, down, ones = (
-                self.shared_up,
-                self.shared_down,
-                tokens.new_ones((tokens.shape[0], 1), dtype=torch.float32),
-            )
+            up, down = self.shared_up, self.shared_down
+            ones = tokens.new_ones((tokens.shape[0], 1), dtype=torch.float32)
             ids = torch.zeros_like(ones, dtype=torch.int32) if mask is None else mask.int() - 1
             b_up, b_down = [None if linear.bias is None else linear.bias[None] for linear in (up, down)]
             matrices = up.weight.T[None], down.weight.T[None]

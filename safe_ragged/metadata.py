@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._core import layouts
-from ._core.checks import INTEGERS, check_count, check_devices, check_memory, check_size, check_tensor
-from ._core.dispatch import PLAIN_TYPES, can_skip_operator, require
+from ._core.checks import INTEGERS, check_count, check_devices, check_size, check_tensor, is_known
+from ._core.dispatch import can_skip_operator, require
 from ._core.layouts import BLOCK_SIZES, N_BLOCK_SIZES, layout_for_rows, metadata_layout
-from ._core.limits import MAX_ROWS, MAX_SLICE_ROWS, MAX_SLICES
+from ._core.limits import MAX_ROWS, MAX_SLICE_BLOCKS, MAX_SLICE_ROWS, MAX_SLICES
+from ._ops import metadata as _operators  # noqa: F401  (registers them)
 from ._ops.backend import backend_for, build_name
 
 _INT32 = (torch.int32,)
@@ -66,8 +66,13 @@ class RaggedTensorMetadata:
         return self.block_offs_data[_block_row(block_size)]
 
     def block_schedule(self, block_size: int) -> Tensor:
-        """`[width]`: the schedule for one block size."""
-        return self.block_schedule_data[_block_row(block_size)]
+        """`[width]`: the schedule for one block size. A slice of more than 32,768 such blocks is an error."""
+        row, most_rows = _block_row(block_size), MAX_SLICE_BLOCKS * block_size
+        # The width has room for every slice's smallest blocks, so in most calls it proves that none is too long.
+        if not is_known(self.block_schedule_data.shape[1] <= most_rows // BLOCK_SIZES[0]):
+            message = f"block_size: expected at most 32768 blocks in a slice, got a slice of more than {most_rows} rows"
+            require((self.slice_sizes <= most_rows).all(), message, may_wait=False)
+        return self.block_schedule_data[row]
 
     @staticmethod
     def n_blocks(n_slices: int, n_total_rows: int, block_size: int) -> int:
@@ -105,7 +110,7 @@ def _check_block_rows(name: str, field: Tensor) -> None:
     check_size(name, field, 0, N_BLOCK_SIZES, "one row for each block size")
 
 
-def check_metadata(name: str, metadata: Any) -> None:
+def check_metadata(name: str, metadata: RaggedTensorMetadata) -> None:
     """Require metadata, ours or upstream's, whose fields fit each other."""
     if not hasattr(metadata, "block_schedule_data"):
         raise TypeError(f"{name}: expected a RaggedTensorMetadata, got {type(metadata).__name__}")
@@ -140,42 +145,6 @@ def _from_fields(fields: list[Tensor]) -> RaggedTensorMetadata:
 def metadata_from_base(base: Tensor, n_slices: int, n_total_rows: int) -> RaggedTensorMetadata:
     """Take the views of a base that an operator has filled."""
     return _from_fields(layout_for_rows(n_slices, n_total_rows).views(base))
-
-
-def _check_memory(**tensors: Tensor) -> None:
-    for name, tensor in tensors.items():
-        if type(tensor) in PLAIN_TYPES:  # a compiler runs these operators on fake tensors
-            check_memory(name, tensor)
-
-
-# These two are `triton_op`s: a compiler sees their kernels, and AOTInductor builds them into its package. `build` is
-# only a cache key.
-
-
-@torch.library.triton_op("safe_ragged::make_metadata", mutates_args=())
-def _make_op(slice_sizes: Tensor, n_total_rows: int, build: str) -> Tensor:
-    if type(n_total_rows) is int:  # an exported program has no guard for the limit
-        check_count("n_total_rows", n_total_rows, 0, MAX_ROWS)
-    _check_memory(slice_sizes=slice_sizes)
-    return backend_for(slice_sizes).make_metadata(slice_sizes, n_total_rows)
-
-
-@_make_op.register_fake
-def _(slice_sizes: Tensor, n_total_rows: int, build: str) -> Tensor:
-    return layout_for_rows(slice_sizes.shape[0], n_total_rows).empty(dtype=torch.int32, device=slice_sizes.device)
-
-
-@torch.library.triton_op("safe_ragged::remap_metadata", mutates_args=())
-def _remap_op(
-    slice_sizes: Tensor, slice_offs: Tensor, block_offs: Tensor, slice_map: Tensor, width: int, build: str
-) -> Tensor:
-    _check_memory(slice_sizes=slice_sizes, slice_offs=slice_offs, block_offs_data=block_offs, slice_map=slice_map)
-    return backend_for(slice_sizes).remap_metadata(slice_sizes, slice_offs, block_offs, slice_map, width)
-
-
-@_remap_op.register_fake
-def _(slice_sizes: Tensor, slice_offs: Tensor, block_offs: Tensor, slice_map: Tensor, width: int, build: str) -> Tensor:
-    return metadata_layout(slice_sizes.shape[0], width).empty(dtype=torch.int32, device=slice_sizes.device)
 
 
 def check_make_arguments(slice_sizes: Tensor, n_total_rows: int) -> int:

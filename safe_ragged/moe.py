@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._core.checks import FLOATS, check_count, check_devices, check_size, check_tensor, floats_for
 from ._core.dispatch import autocast
-from ._core.gates import Gate
+from ._core.gates import GATES, Gate, apply_gate
 from ._core.limits import MAX_HOPPER_SLOTS, MAX_SLICES
-from ._ops.adapted import adapted_experts
-from ._ops.experts import fused_experts
+from ._core.rows import fill_unused, upcast
+from ._ops.experts import adapted_experts, experts
 from .activations import Activation, fused_gate
-from .combine import combine, fill_unused
+from .combine import combine
 from .matmul import project
 from .metadata import RaggedTensorMetadata
-from .reference.gates import apply_gate, gate_apart
-from .reference.rows import wide
 from .routing import check_route_arguments, route
 from .weights import DENSE, LoRA, Projection, QuantizedWeights, check_lora, check_projection
 
@@ -42,7 +39,9 @@ def _in_dtype_of(x: Tensor, rows: Tensor) -> Tensor:
     return rows if rows.dtype == x.dtype else rows.to(x.dtype)
 
 
-def _check_up(name: str, w: Any, bias_name: str, bias: Any, x: Tensor, w_down: Any, n_parts: int | None) -> Projection:
+def _check_up(
+    name: str, w: Matrices, bias_name: str, bias: Tensor | None, x: Tensor, w_down: Matrices, n_parts: int | None
+) -> Projection:
     """Its width is `n_parts` times the inner width, if that is given."""
     up = check_projection(name, w, bias_name, bias, x)
     _, inner, hidden = w_down.shape
@@ -54,16 +53,16 @@ def _check_up(name: str, w: Any, bias_name: str, bias: Any, x: Tensor, w_down: A
 
 
 def check_experts(
-    x: Tensor, rows_name: str, w_up: Any, w_down: Any, b_up: Any, b_down: Tensor | None, activation: Activation
+    x: Tensor, rows_name: str, w_up: Up, w_down: Matrices, b_up: Bias, b_down: Tensor | None, activation: Activation
 ) -> tuple[Tensor, tuple[Projection, ...], Projection, Gate | None]:
     """Cast and check the operands. Return `x`, one projection up or two, the one down, and the fused activation."""
-    x, w_up, w_down, b_up, b_down = autocast(x, w_up, w_down, b_up, b_down)
+    x, w_up, w_down, up_bias, b_down = autocast(x, w_up, w_down, b_up, b_down)
     check_tensor("x", x, (rows_name, "hidden"), floats_for(x))
     down, gate = check_projection("w_down", w_down, "b_down", b_down, x), fused_gate(activation)
     check_size("w_down", w_down, 2, x.shape[1], "the width of x")
     ups: tuple[Projection, ...]
     if not isinstance(w_up, tuple):
-        ups = (_check_up("w_up", w_up, "b_up", b_up, x, w_down, None if gate is None else gate.n_parts),)
+        ups = (_check_up("w_up", w_up, "b_up", up_bias, x, w_down, None if gate is None else gate.n_parts),)
     elif len(w_up) != 2 or not (b_up is None or (isinstance(b_up, tuple) and len(b_up) == 2)):
         got = f"{len(w_up)} matrices, and a b_up of type {type(b_up).__name__}"
         raise ValueError(f"w_up: expected the pair (gate, linear), with a pair or None as b_up, got {got}")
@@ -77,14 +76,14 @@ def check_experts(
     return x, ups, down, gate
 
 
-def _with_lora(name: str, lora: Any, w_name: str, projection: Projection, x: Tensor) -> Projection:
+def _with_lora(name: str, lora: object, w_name: str, projection: Projection, x: Tensor) -> Projection:
     if lora is None:
         return projection
     values, bias, format, scales, extra, _ = projection
     return Projection(values, bias, format, scales, extra, check_lora(name, lora, w_name, projection.shape, x))
 
 
-def _ups_with_lora(lora_up: Any, ups: tuple[Projection, ...], x: Tensor) -> tuple[Projection, ...]:
+def _ups_with_lora(lora_up: object, ups: tuple[Projection, ...], x: Tensor) -> tuple[Projection, ...]:
     if len(ups) == 1:
         return (_with_lora("lora_up", lora_up, "w_up", ups[0], x),)
     if not isinstance(lora_up, tuple) or len(lora_up) != 2:
@@ -98,7 +97,7 @@ def _project(x: Tensor, projection: Projection, metadata: RaggedTensorMetadata, 
     if projection.low_rank is None:
         return out
     a, b, scale, _ = projection.low_rank
-    narrow = project(x, Projection(_in_dtype_of(x, wide(a) * scale), None, DENSE), metadata, *indices)
+    narrow = project(x, Projection(_in_dtype_of(x, upcast(a) * scale), None, DENSE), metadata, *indices)
     return out + project(narrow, Projection(_in_dtype_of(x, b), None, DENSE), metadata)
 
 
@@ -117,7 +116,7 @@ def unfused_experts(
     """The experts' output rows, from one matmul for each projection. `indices` are those of `project`."""
     parts, gate = [_project(x, up, metadata, *indices) for up in ups], fused_gate(activation)
     if gate is not None:
-        hidden = apply_gate(parts[0], gate) if len(parts) == 1 else gate_apart(parts[0], parts[1], gate)
+        hidden = apply_gate(parts[0], gate) if len(parts) == 1 else GATES[gate.kind].forward(parts, gate)
     elif callable(activation):
         pre = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         hidden = activation(fill_unused(pre, _is_kept(pre, metadata)))
@@ -149,7 +148,7 @@ def run_experts(
     check_size("weights", weights, 0, n_tokens, "the tokens of x")
     check_size("weights", weights, 1, expert_ids.shape[1], "the k of expert_ids")
     check_devices("x", x, expert_ids=expert_ids, weights=weights)
-    fused = fused_experts
+    fused = experts
     if lora_up is not None:
         ups, fused = _ups_with_lora(lora_up, ups, x), adapted_experts
     if lora_down is not None:
@@ -213,17 +212,6 @@ def moe_experts(
     tensor([[12.5000]])
     """
     return run_experts(
-        x,
-        expert_ids,
-        weights,
-        w_up,
-        w_down,
-        b_up,
-        b_down,
-        activation,
-        expert_map,
-        None,
-        lora_up,
-        lora_down,
+        x, expert_ids, weights, w_up, w_down, b_up, b_down, activation, expert_map, None, lora_up, lora_down,
         batch_invariant,
-    )
+    )  # fmt: skip

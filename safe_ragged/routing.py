@@ -4,24 +4,19 @@ from __future__ import annotations
 
 import numbers
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from ._core.checks import INTEGERS, check_count, check_devices, check_size, check_tensor, floats_for
 from ._core.dispatch import can_skip_operator
-from ._core.layouts import Groups, empty_routing
 from ._core.limits import MAX_SLICES, MAX_SLOTS, MAX_TOPK_EXPERTS
-from ._ops.backend import backend_for
-from ._ops.registration import define
+from ._ops import routing as operators
 from .metadata import RaggedTensorMetadata, metadata_from_base
 
 Score = Literal["softmax", "sigmoid"]
 GroupScore = Literal["top2", "max"]
-
-# The defaults of `n_groups`, `k_groups`, `group_score` and `scale`, which need no check.
-_PLAIN = (1, None, "top2", 1.0)
 
 
 @dataclass
@@ -61,17 +56,6 @@ def _check_slots(n_tokens: int, k: int) -> None:
     check_count("tokens * k", n_tokens * k, 0, MAX_SLOTS)
 
 
-def _route(expert_ids: Tensor, n_experts: int, expert_map: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return backend_for(expert_ids).route(expert_ids, n_experts, expert_map)
-
-
-def _route_fake(expert_ids: Tensor, n_experts: int, expert_map: Tensor | None) -> tuple[Tensor, ...]:
-    return empty_routing(expert_ids.shape[0], expert_ids.shape[1], n_experts, expert_ids.new_empty)
-
-
-define("route", _route, _route_fake)
-
-
 def check_route_arguments(expert_ids: Tensor, expert_map: Tensor | None) -> None:
     """Check the ids and the map, as `route` takes them."""
     check_tensor("expert_ids", expert_ids, ("tokens", "k"), INTEGERS)
@@ -92,82 +76,8 @@ def route(expert_ids: Tensor, n_experts: int, *, expert_map: Tensor | None = Non
     """
     check_route_arguments(expert_ids, expert_map)
     n_experts = check_count("n_experts", n_experts, 1, MAX_SLICES)
-    run = _route if can_skip_operator(expert_ids, expert_map) else torch.ops.safe_ragged.route
+    run = operators.route if can_skip_operator(expert_ids, expert_map) else torch.ops.safe_ragged.route
     return _routing(n_experts, *run(expert_ids, n_experts, expert_map))
-
-
-def _groups(logits: Tensor, n_groups: int, k_groups: int, group_score: str) -> Groups | None:
-    if k_groups == n_groups:
-        return None
-    size = logits.shape[1] // n_groups
-    return Groups(size, k_groups, group_score == "top2" and size > 1)
-
-
-def _topk(
-    logits: Tensor,
-    k: int,
-    score: str,
-    normalize: bool,
-    bias: Tensor | None,
-    scale: float = 1.0,
-    n_groups: int = 1,
-    k_groups: int = 1,
-    group_score: str = "top2",
-    batch_invariant: bool = False,
-) -> tuple[Tensor, Tensor]:
-    groups = _groups(logits, n_groups, k_groups, group_score)
-    return backend_for(logits).topk(logits, k, score == "sigmoid", normalize, bias, scale, groups, batch_invariant)
-
-
-def _topk_fake(logits: Tensor, k: int, *options: Any) -> tuple[Tensor, ...]:
-    return logits.new_empty((logits.shape[0], k)), logits.new_empty((logits.shape[0], k), dtype=torch.int32)
-
-
-def _topk_route(
-    logits: Tensor,
-    k: int,
-    score: str,
-    normalize: bool,
-    bias: Tensor | None,
-    scale: float = 1.0,
-    n_groups: int = 1,
-    k_groups: int = 1,
-    group_score: str = "top2",
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    groups = _groups(logits, n_groups, k_groups, group_score)
-    return backend_for(logits).topk_route(logits, k, score == "sigmoid", normalize, bias, scale, groups)
-
-
-def _topk_route_fake(logits: Tensor, k: int, *options: Any) -> tuple[Tensor, ...]:
-    return *_topk_fake(logits, k), *empty_routing(logits.shape[0], k, logits.shape[1], logits.new_empty)
-
-
-def _topk_backward(
-    grad: Tensor, logits: Tensor, expert_ids: Tensor, score: str, normalize: bool, scale: float = 1.0
-) -> Tensor:
-    return backend_for(logits).topk_backward(grad, logits, expert_ids, score == "sigmoid", normalize, scale)
-
-
-def _topk_backward_fake(grad: Tensor, logits: Tensor, *others: Any) -> Tensor:
-    return logits.new_empty(logits.shape)
-
-
-def _save_topk(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    logits, _, score, normalize, _, scale, *_ = inputs
-    ctx.options, ctx.n_inputs = (score, normalize, scale), len(inputs)
-    ctx.save_for_backward(logits, output[1])
-    ctx.set_materialize_grads(False)
-
-
-def _topk_gradients(ctx: Any, grad: Tensor | None, *unused: Any) -> tuple[Tensor | None, ...]:
-    if grad is not None:
-        grad = torch.ops.safe_ragged.topk_backward(grad, *ctx.saved_tensors, *ctx.options)
-    return grad, *[None] * (ctx.n_inputs - 1)
-
-
-define("topk", _topk, _topk_fake, _topk_gradients, _save_topk)
-define("topk_route", _topk_route, _topk_route_fake, _topk_gradients, _save_topk)
-define("topk_backward", _topk_backward, _topk_backward_fake)
 
 
 def check_score(score: str) -> None:
@@ -180,6 +90,8 @@ def check_groups_and_scale(
     n_experts: int, k: int, n_groups: int, k_groups: int | None, group_score: str, scale: float
 ) -> tuple[float, int, int, str]:
     """Return these options as the operators take them."""
+    if type(scale) is float and (scale, n_groups, k_groups, group_score) == (1.0, 1, None, "top2"):  # the defaults
+        return 1.0, 1, 1, "top2"
     n_groups = check_count("n_groups", n_groups, 1, n_experts)
     if n_experts % n_groups:
         raise ValueError(f"n_groups: expected a divisor of the {n_experts} experts, got {n_groups}")
@@ -197,9 +109,8 @@ def check_groups_and_scale(
     return float(scale), n_groups, k_groups, group_score
 
 
-def _topk_arguments(
-    logits: Tensor, k: int, score: str, normalize: bool, bias: Tensor | None, *options: Any
-) -> tuple[Any, ...]:
+def _check_topk(logits: Tensor, k: int, score: str, bias: Tensor | None) -> tuple[int, int]:
+    """Return the expert count and `k`."""
     check_tensor("logits", logits, ("tokens", "experts"), floats_for(logits))
     n_experts = check_count("logits.shape[1], the expert count", logits.shape[1], 1, MAX_TOPK_EXPERTS)
     k = check_count("k", k, 1, n_experts)
@@ -209,10 +120,7 @@ def _topk_arguments(
         check_tensor("bias", bias, ("experts",), floats_for(bias))
         check_size("bias", bias, 0, n_experts, "the expert count")
         check_devices("logits", logits, bias=bias)
-        bias = bias.detach()
-    is_plain = type(options[3]) is float and options == _PLAIN
-    options = () if is_plain else check_groups_and_scale(n_experts, k, *options)
-    return logits, k, score, bool(normalize), bias, *options
+    return n_experts, k
 
 
 def choose_experts(
@@ -229,10 +137,11 @@ def choose_experts(
     batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`topk_route` without the sort."""
-    arguments = _topk_arguments(logits, k, score, normalize, bias, n_groups, k_groups, group_score, scale)
-    if batch_invariant:
-        arguments = *arguments[:5], *(arguments[5:] or (1.0, 1, 1, "top2")), True
-    return (_topk if can_skip_operator(logits, bias) else torch.ops.safe_ragged.topk)(*arguments)
+    n_experts, k = _check_topk(logits, k, score, bias)
+    options = check_groups_and_scale(n_experts, k, n_groups, k_groups, group_score, scale)
+    bias = None if bias is None else bias.detach()
+    run = operators.topk if can_skip_operator(logits, bias) else torch.ops.safe_ragged.topk
+    return run(logits, k, score, bool(normalize), bias, *options, bool(batch_invariant))
 
 
 def topk_route(
@@ -269,7 +178,9 @@ def topk_route(
     >>> weights, expert_ids.tolist()
     (tensor([[0.7311, 0.2689]]), [[4, 3]])
     """
-    arguments = _topk_arguments(logits, k, score, normalize, bias, n_groups, k_groups, group_score, scale)
-    run = _topk_route if can_skip_operator(logits, bias) else torch.ops.safe_ragged.topk_route
-    weights, expert_ids, *tensors = run(*arguments)
+    n_experts, k = _check_topk(logits, k, score, bias)
+    options = check_groups_and_scale(n_experts, k, n_groups, k_groups, group_score, scale)
+    bias = None if bias is None else bias.detach()
+    run = operators.topk_route if can_skip_operator(logits, bias) else torch.ops.safe_ragged.topk_route
+    weights, expert_ids, *tensors = run(logits, k, score, bool(normalize), bias, *options)
     return weights, expert_ids, _routing(logits.shape[1], *tensors)

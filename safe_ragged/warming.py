@@ -2,39 +2,59 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ._core.checks import check_count
+from ._core.checks import FLOATS, check_count
 from ._core.limits import MAX_ROWS
-from ._ops.backend import backend_for
+from ._core.sharding import is_sharded
+from ._ops.backend import Backend, backend_for
 from .layer import MoE
 from .weights import LoRA
 
-Example = tuple[nn.Module, tuple[Tensor, ...], dict[str, Any]]
-"""A module and the arguments of its `forward`. The positional ones have a row for each token."""
+
+class Example(NamedTuple):
+    """A module and the arguments of its `forward`."""
+
+    module: nn.Module
+    inputs: tuple[Tensor, ...]
+    """Each has a row for each token."""
+    options: Mapping[str, object]
+
+
+def _input_dtypes(layer: MoE) -> Sequence[torch.dtype]:
+    """Packed matrices take any dtype, and so does a router in float32."""
+    shared = layer.shared_up.parameters() if layer.shared_inner else ()
+    for dense in (layer.w_up, layer.w_down, layer.b_up, *shared):
+        if isinstance(dense, Tensor):
+            return (dense.dtype,)
+    dtype = next(layer.router.parameters()).dtype
+    return FLOATS if dtype == torch.float32 else (dtype,)
 
 
 def _examples_of(layer: MoE) -> list[Example]:
     """A model's first layer may get an input that needs no gradient."""
-    holder = layer.shared_up if layer.shared_inner else layer.router
-    like = layer.w_up if isinstance(layer.w_up, Tensor) else next(holder.parameters())
-    inputs = (like.new_zeros(1, layer.hidden, requires_grad=needs) for needs in (True, False))
-    return [(layer, (x,), {"return_routed": True}) for x in inputs]
+    inputs = [
+        torch.zeros(1, layer.hidden, dtype=dtype, device=layer.w_up.device, requires_grad=needs)
+        for dtype in _input_dtypes(layer)
+        for needs in (True, False)
+    ]
+    return [Example(layer, (x,), {"return_routed": True}) for x in inputs]
 
 
 def _examples(model: nn.Module) -> list[Example]:
-    if any(hasattr(parameter, "placements") for parameter in model.parameters()):
+    if any(is_sharded(parameter) for parameter in model.parameters()):
         raise ValueError("model: expected plain parameters, got a DTensor. Call warm_up before you shard the model")
     examples = [example for module in model.modules() if isinstance(module, MoE) for example in _examples_of(module)]
     pretrained = next((module for module in model.modules() if hasattr(module, "dummy_inputs")), None)
     if not examples and pretrained is not None:
         from .transformers.calls import examples_of
 
-        examples = examples_of(pretrained)
+        examples = [Example(*call) for call in examples_of(pretrained)]
     if not examples:
         expected = 'a module that holds a MoE, or a transformers model with experts_implementation="safe_ragged"'
         raise ValueError(f"model: expected {expected}, got a {type(model).__name__} with neither")
@@ -71,10 +91,10 @@ def warm_up(model: nn.Module, max_tokens: int, *, backward: bool = False) -> Non
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
     max_tokens = check_count("max_tokens", max_tokens, 1, MAX_ROWS)
-    calls: dict[Any, dict[Any, Any]] = {}
+    calls: dict[Backend, dict[Callable[[int], object], Hashable]] = {}
     with torch.inference_mode(False), torch.set_grad_enabled(backward):
         for example in _examples(model):
-            module, (x, *_), _ = example
+            module, x = example.module, example.inputs[0]
             geometry = tuple(tensor.shape for tensor in (*module.parameters(), *module.buffers()))
             calls.setdefault(backend_for(x), {})[partial(_call, example, backward)] = geometry
         for backend, its_calls in calls.items():

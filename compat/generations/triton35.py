@@ -82,7 +82,8 @@ class Triton35(Release):
 
     def _expt_data(self, metadata: RaggedTensorMetadata) -> Any:
         offsets = {size: metadata.block_offs(size) for size in BLOCK_SIZES}
-        schedules = {size: metadata.block_schedule(size) for size in BLOCK_SIZES}
+        # Not `block_schedule`, which would refuse a long slice for a block size that the matmul may never take.
+        schedules = {size: metadata.block_schedule_data[row] for row, size in enumerate(BLOCK_SIZES)}
         return self.modules["routing"].ExptData(metadata.slice_sizes, metadata.slice_offs, offsets, schedules)
 
     def compute_expt_data(self, expt_hist: Tensor | None, n_expts_tot: int, n_gates: int) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -101,7 +101,7 @@ def check_same_call(highest: Call, differences: Call, dtype: torch.dtype) -> Non
     )
 
 
-def _require(holds: Any, message: str) -> None:
+def _require(holds: bool | Tensor, message: str) -> None:
     if torch.compiler.is_compiling():  # it depends on data, which a graph can assert but not branch on
         torch._check(holds)
     elif not holds:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -16,7 +16,14 @@ INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8, torc
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def floats_for(value: Any) -> tuple[torch.dtype, ...]:
+class Shaped(Protocol):
+    """A tensor, or what stands for one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+def floats_for(value: object) -> tuple[torch.dtype, ...]:
     """The dtypes that a floating-point argument may have. The CPU also takes float64, for gradient checks."""
     return (*FLOATS, torch.float64) if isinstance(value, Tensor) and value.is_cpu else FLOATS
 
@@ -44,7 +51,7 @@ def check_memory(name: str, tensor: Tensor) -> None:
         )
 
 
-def check_tensor(name: str, value: Any, dims: Sequence[str], dtypes: Sequence[torch.dtype]) -> None:
+def check_tensor(name: str, value: object, dims: Sequence[str], dtypes: Sequence[torch.dtype]) -> None:
     """Require a dense tensor with one dimension for each name in `dims`, and one of `dtypes`."""
     if type(value) is not Tensor:
         if not isinstance(value, Tensor):
@@ -59,7 +66,7 @@ def check_tensor(name: str, value: Any, dims: Sequence[str], dtypes: Sequence[to
         raise ValueError(f"{name}: expected shape [{', '.join(dims)}], got {list(value.shape)}")
 
 
-def check_size(name: str, value: Any, dim: int, expected: int, reason: str) -> None:
+def check_size(name: str, value: Shaped, dim: int, expected: int, reason: str) -> None:
     """Require `value.shape[dim] == expected`; `reason` says where that number comes from."""
     equal = value.shape[dim] == expected
     if equal is True:
@@ -86,7 +93,13 @@ def check_mask(mask: Tensor, x: Tensor) -> Tensor:
     return mask.bool().reshape(-1, 1)
 
 
-def check_count(name: str, value: Any, low: int, high: int) -> int:
+def is_known(holds: bool) -> bool:
+    """Whether a comparison of sizes, which may be symbolic or depend on data, is known to hold."""
+    # A guard on an upper limit would make export reject a `Dim` that has no maximum.
+    return holds is True or (statically_known_true if is_exporting() else guard_or_false)(holds)
+
+
+def check_count(name: str, value: int, low: int, high: int) -> int:
     """Return `value` as an integer in `[low, high]`. It may be symbolic, and may depend on data."""
     if type(value) is int and not torch.compiler.is_compiling():
         outside = not low <= value <= high
@@ -95,9 +108,7 @@ def check_count(name: str, value: Any, low: int, high: int) -> int:
     else:
         if type(value) is not int and not isinstance(value, torch.SymInt):
             value = int(value)
-        # A guard on the upper limit would make export reject a `Dim` that has no maximum.
-        known = statically_known_true if is_exporting() else guard_or_false
-        outside = known(value < low) or known(value > high)
+        outside = is_known(value < low) or is_known(value > high)
         if not outside:
             torch._check(value >= low)
             if not is_exporting():

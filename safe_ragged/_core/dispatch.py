@@ -35,7 +35,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return False
 
 
-def refuse_tangents(values: Sequence[Any]) -> None:
+def refuse_tangents(values: Sequence[object]) -> None:
     """Raise if a tensor among `values` carries a forward-mode derivative."""
     if torch_private.may_have_tangents() and any(
         isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None for value in values

@@ -4,7 +4,8 @@ from .layouts import BLOCK_SIZES
 
 # A schedule entry is `(block index << 16) + slice` in an int32, and -1 ends the schedule.
 MAX_SLICES = 2**16 - 1
-MAX_SLICE_ROWS = 2**15 * BLOCK_SIZES[0]
+MAX_SLICE_BLOCKS = 2**15
+MAX_SLICE_ROWS = MAX_SLICE_BLOCKS * BLOCK_SIZES[0]
 MAX_ROWS = 2**31 - 1
 # Kernels round the slot count up to their blocks in 32 bits.
 MAX_SLOTS = MAX_ROWS + 1 - 2**20

@@ -5,7 +5,7 @@ The import of that class is slow, so it waits until there is one.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
-def is_sharded(value: Any) -> TypeGuard[DTensor]:
+def is_sharded(value: object) -> TypeGuard[DTensor]:
     return hasattr(value, "placements")
 
 

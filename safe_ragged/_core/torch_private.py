@@ -5,12 +5,15 @@ from __future__ import annotations
 import importlib
 import os
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+if TYPE_CHECKING:
+    from torch.distributed import DeviceMesh
 
 _switch = os.environ.get("SAFE_RAGGED_SHORTCUTS") or "1"
 if _switch not in ("0", "1"):
@@ -105,7 +108,7 @@ def show_function(function: Any) -> None:
     comptime(_look_at_function)
 
 
-def all_to_all(tensor: Tensor, n_sent: list[int], n_received: list[int], mesh: Any) -> Tensor:
+def all_to_all(tensor: Tensor, n_sent: list[int], n_received: list[int], mesh: DeviceMesh) -> Tensor:
     """Send `n_sent[i]` rows to rank `i` of `mesh`, and return what arrives. Differentiable, and traceable."""
     if hasattr(_collectives, "all_to_all_single_autograd"):
         return _collectives.wait_tensor(_collectives.all_to_all_single_autograd(tensor, n_received, n_sent, mesh))

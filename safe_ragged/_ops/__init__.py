@@ -1,1 +1,1 @@
-"""The operators, `torch.ops.safe_ragged`, and the back ends that do their work. Arguments here are already checked."""
+"""The operators, `torch.ops.safe_ragged`, and the back ends that do their work. They take checked arguments."""

@@ -15,11 +15,9 @@ from torch import Tensor
 
 from .. import reference
 from .._core.gates import Gate
+from .._core.gradients import Gradients
 from .._core.layouts import Groups, RoutingTensors
 from ..weights import Projection
-
-Gradients = tuple[Tensor | None, ...]
-"""One entry for each of `needs`, which is None where that is false."""
 
 
 class Backend(Protocol):

@@ -1,22 +1,24 @@
 """Registration of the opaque operators.
 
-They choose kernels by the token count when they run, which keeps that choice out of a graph's guards. Each backward
-pass is an operator too: Inductor's cache does not notice a change in a Python backward function, and so it holds
-nothing but the call.
+They choose kernels by the token count when they run, which keeps that choice out of a graph's guards.
+
+An operator is a function, whose signature is its schema. Its fake, its count of FLOPs and its backward pass take only
+those of its arguments and outputs that they need, as parameters of the same names.
 """
 
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from .._core.checks import check_memory, may_be_freed
 from .._core.dispatch import autocast, refuse_func_grad, refuse_tangents
+from .autograd import Backward, Recorder, parameters_of, tensor_positions
 
 # What autocast casts in an operator that multiplies, which is one whose first argument is `x`.
 _OPERANDS = frozenset(("x", "w", "bias", "w_up", "w_down", "b_up", "b_down"))
@@ -28,59 +30,39 @@ class _Library(torch.library.Library):
     Only that kernel sees each level of nested transforms, and the calls of an exported program.
     """
 
-    def impl(self, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
+    def impl(self, op_name: str, fn: Callable[..., Any], dispatch_key: str = "", **options: bool) -> None:
         super().impl(
             op_name, _autograd_kernel(op_name, fn) if dispatch_key == "Autograd" else fn, dispatch_key, **options
         )
 
 
 _library = _Library("safe_ragged", "FRAGMENT")
-_recorders: dict[str, Callable[..., Any]] = {}
+_recorders: dict[str, Recorder] = {}
 
 
-def _autograd_kernel(name: str, pytorchs: Callable[..., Any]) -> Callable[..., Any]:
-    record = _recorders.get(name)
+def _autograd_kernel(name: str, pytorchs: Callable[..., object]) -> Callable[..., object]:
+    recorder = _recorders.get(name)
 
-    def kernel(keyset: Any, *arguments: Any) -> Any:
+    def kernel(keyset: torch.DispatchKeySet, *arguments: object) -> object:
         refuse_tangents(arguments)
         if torch.is_grad_enabled() and any([getattr(argument, "requires_grad", False) for argument in arguments]):
             refuse_func_grad()
-            if record is not None:
-                return record(functools.partial(pytorchs, keyset), arguments)
+            if recorder is not None:
+                return recorder.record(*arguments, functools.partial(pytorchs, keyset))
         return pytorchs(keyset, *arguments)
 
     return kernel
 
 
-def _recorder(
-    name: str, defaults: tuple[Any, ...], backward: Callable[..., Any], setup_context: Callable[..., None]
-) -> Callable[..., Any]:
-    """Record a call for autograd. PyTorch's own way is quadratic in the number of arguments: 100 us for 18."""
-
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        *inputs, (run, n_given) = arguments
-        output = run(*inputs[:n_given])
-        setup_context(ctx, tuple(inputs), output)
-        return output
-
-    def gradients(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        return *backward(ctx, *grads), None
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
-    function: Any = type(f"safe_ragged_{name}", (torch.autograd.Function,), methods)
-    return lambda run, given: function.apply(*given, *defaults[len(given) :], (run, len(given)))
-
-
-def _no_second_derivative(ctx: Any, *grads: Any) -> None:
+def _no_second_derivative(ctx: object, *grads: Tensor) -> None:
     raise RuntimeError("safe_ragged has no second derivatives: its backward passes are not differentiable")
 
 
-def _with_memory_checked(function: Callable[..., Any]) -> Callable[..., Any]:
-    parameters = inspect.signature(function).parameters.values()
-    tensors = [(at, p.name) for at, p in enumerate(parameters) if "Tensor" in str(p.annotation)]
+def _with_memory_checked(function: Callable[..., object]) -> Callable[..., object]:
+    tensors = tensor_positions(function)
 
     @functools.wraps(function)
-    def run(*arguments: Any) -> Any:
+    def run(*arguments: Any) -> object:
         for at, name in tensors:
             if at >= len(arguments):  # trailing defaults are left out
                 break
@@ -91,7 +73,7 @@ def _with_memory_checked(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _under_autocast(operator: Callable[..., Any], names: list[str], device_type: str, *given: Any) -> Any:
+def _under_autocast(operator: Callable[..., object], names: list[str], device_type: str, *given: object) -> object:
     """Cast as the public function would, which an exported program skips. Inside the operator autocast is off."""
     arguments = list(given)
     if names[0] == "x":
@@ -105,37 +87,67 @@ def _under_autocast(operator: Callable[..., Any], names: list[str], device_type:
         torch.set_autocast_enabled(device_type, True)
 
 
+def _by_name(taker: Callable[..., object], function: Callable[..., object]) -> Callable[..., object]:
+    """Let `taker` be called with the arguments of `function`. Its `out_val` is the result, as PyTorch names that."""
+    wanted, parameters = parameters_of(taker), parameters_of(function)
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values())
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+
+    def call(*given: object, **named: object) -> object:
+        arguments = defaults | dict(zip(parameters, given, strict=False)) | named
+        return taker(**{name: value for name, value in arguments.items() if takes_all or name in wanted})
+
+    return call
+
+
 def define(
     name: str,
-    function: Callable[..., Any],
-    fake: Callable[..., Any],
-    backward: Callable[..., Any] = _no_second_derivative,
-    setup_context: Callable[..., None] | None = None,
+    function: Callable[..., object],
+    fake: Callable[..., object],
+    *,
+    flops: Callable[..., int] | None = None,
+    backward: Backward | None = None,
+    outputs: Sequence[str] = (),
 ) -> None:
     """Register `function` as `torch.ops.safe_ragged.<name>`.
 
-    Its signature becomes the schema, which may only gain trailing arguments with defaults. It takes no list of
-    tensors. `backward` returns a tuple with an entry for each argument, those with defaults included.
+    Exported programs store its schema, which may therefore only gain trailing arguments with defaults. It takes no
+    list of tensors. Of several results only the first is differentiable, and `outputs` names them for `backward`.
     """
     _library.define(name + torch.library.infer_schema(function, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
-    operator, parameters = getattr(torch.ops.safe_ragged, name).default, inspect.signature(function).parameters
-    if setup_context is not None:
-        _recorders[name] = _recorder(name, tuple(p.default for p in parameters.values()), backward, setup_context)
+    packet = getattr(torch.ops.safe_ragged, name)
+    operator = packet.default
     torch.library.register_kernel(operator, None, _with_memory_checked(function), lib=_library)
-    torch.library.register_fake(operator, fake, lib=_library)
-    torch.library.register_autograd(operator, backward, setup_context=setup_context, lib=_library)
+    torch.library.register_fake(operator, _by_name(fake, function), lib=_library)
+    if backward is None:
+        torch.library.register_autograd(operator, _no_second_derivative, lib=_library)
+    else:
+        recorder = _recorders[name] = Recorder(name, function, outputs, backward)
+        torch.library.register_autograd(operator, recorder.gradients, setup_context=recorder.save, lib=_library)
+    if flops is not None:
+        register_flop_formula(packet, get_raw=True)(_by_name(flops, function))
     for device_type in ("cpu", "cuda"):
-        kernel = functools.partial(_under_autocast, operator, list(parameters), device_type)
+        kernel = functools.partial(_under_autocast, operator, list(parameters_of(function)), device_type)
         _library.impl(name, kernel, f"Autocast{device_type.upper()}")
 
 
-def fake_gradients(inputs: Sequence[Tensor | None], needs: Sequence[bool]) -> list[Tensor]:
-    """The outputs of a backward operator: weights, `[slices, in, out]`, keep their strides, and all else is dense."""
-    wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need and tensor is not None]
-    return [torch.empty_like(tensor) if tensor.dim() == 3 else tensor.new_empty(tensor.shape) for tensor in wanted]
+def define_backward(
+    name: str,
+    function: Callable[..., list[Tensor] | Tensor],
+    differentiable: Sequence[str],
+    *,
+    fake: Callable[..., Tensor] | None = None,
+    flops: Callable[..., int] | None = None,
+) -> Backward:
+    """Register a backward pass as an operator too: Inductor's cache does not notice a change in a Python function.
 
+    Nothing stored names it, so its schema may change. It needs a `fake` only if it takes no `needs`. Otherwise the
+    gradient of a stack of matrices has the stack's strides, and any other is dense.
+    """
 
-def place_gradients(gradients: Sequence[Tensor], needs: Sequence[bool], n_inputs: int) -> tuple[Tensor | None, ...]:
-    """Spread the outputs of a backward operator over the forward's inputs, of which the differentiable come first."""
-    remaining = iter(gradients)
-    return *(next(remaining) if need else None for need in needs), *[None] * (n_inputs - len(needs))
+    def like_the_inputs(needs: list[bool], **arguments: Tensor) -> list[Tensor]:
+        wanted = [arguments[name] for name, need in zip(differentiable, needs, strict=False) if need]
+        return [torch.empty_like(tensor) if tensor.dim() == 3 else tensor.new_empty(tensor.shape) for tensor in wanted]
+
+    define(name, function, fake or like_the_inputs, flops=flops)
+    return Backward(function, differentiable, getattr(torch.ops.safe_ragged, name).default)

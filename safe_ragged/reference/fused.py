@@ -11,13 +11,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .._core.gates import Gate
+from .._core.gates import Gate, apply_gate, gate_gradient
+from .._core.gradients import Gradients, Needs
+from .._core.rows import upcast
 from ..weights import Projection, round_rows
-from .gates import apply_gate, gate_gradient
 from .low_rank import FactorGradients, add_input_gradient, add_update
 from .matmul import ParameterGradients, Spans, input_gradient, product
 from .routing import local_ids
-from .rows import add_rows, wide
+from .rows import add_rows
 
 _ROWS_IN_A_BATCH = 256
 
@@ -57,7 +58,7 @@ def experts(
     With `save`, the rank-wide rows of each projection that has factors follow. An `invariant` call takes one row at a
     time, because PyTorch's matmuls order their sums by the row count.
     """
-    out, scales = wide(x.new_empty(0)).new_zeros(x.shape), wide(weights).reshape(-1, 1)
+    out, scales = upcast(x.new_empty(0)).new_zeros(x.shape), upcast(weights).reshape(-1, 1)
     saved, end = x.new_empty((expert_ids.numel() if save else 0, up.shape[2])), 0
     factors = [up.low_rank, down.low_rank]
     if save:
@@ -68,9 +69,9 @@ def experts(
         pre = add_update(product(rows, up, spans), rows, factors[0], spans, batch)
         if save:
             saved[batch] = pre
-        hidden = apply_gate(wide(pre), gate).to(x.dtype)
+        hidden = apply_gate(upcast(pre), gate).to(x.dtype)
         rows = add_update(product(hidden, down, spans), hidden, factors[1], spans, batch)
-        add_rows(out, tokens, wide(rows).mul_(scales.index_select(0, slots)))
+        add_rows(out, tokens, upcast(rows).mul_(scales.index_select(0, slots)))
     saved[end:] = 0
     return out.to(x.dtype), saved, *[its.rows for its in factors if its and its.rows is not None]
 
@@ -86,50 +87,50 @@ def experts_backward(
     pre: Tensor,
     gate: Gate,
     needs: tuple[bool, ...],
-) -> tuple[Tensor | None, ...]:
+) -> Gradients:
     """Return the gradients of `x`, `weights`, the matrices up and down, their biases, and with LoRA its four factors.
 
     `pre` is the second result of `experts`. If it has no rows, it is computed again, which LoRA does not allow.
     """
-    need_x, need_weights, need_w_up, need_w_down, need_b_up, need_b_down = needs[:6]
-    need_pre, scales = need_x or need_w_up or need_b_up or any(needs[6:8]), wide(weights).reshape(-1, 1)
-    d_weights = wide(x.new_zeros(weights.shape))
-    d_x = d_weights.new_zeros(x.shape if need_x else 0)
+    asked, scales = Needs(*needs), upcast(weights).reshape(-1, 1)
+    d_weights = upcast(x.new_zeros(weights.shape))
+    d_x = d_weights.new_zeros(x.shape if asked.x else 0)
     batches = list(_batches(expert_ids, up.shape[0], expert_map))
     busy = [expert for _, _, spans in batches for expert, _ in spans]
-    d_up = ParameterGradients(up, need_w_up, need_b_up, busy)
-    d_down = ParameterGradients(down, need_w_down, need_b_down, busy)
-    d_lora_up, d_lora_down = FactorGradients(up.low_rank, needs[6:8]), FactorGradients(down.low_rank, needs[8:])
+    d_up = ParameterGradients(up, asked.w_up, asked.b_up, busy)
+    d_down = ParameterGradients(down, asked.w_down, asked.b_down, busy)
+    d_lora_up = FactorGradients(up.low_rank, asked.up_a, asked.up_b)
+    d_lora_down = FactorGradients(down.low_rank, asked.down_a, asked.down_b)
     for batch, slots, spans in batches:
         tokens, scale = slots // expert_ids.shape[1], scales.index_select(0, slots)
         rows, d_out = x.index_select(0, tokens), grad.index_select(0, tokens)
-        its_pre = wide(pre[batch] if pre.shape[0] else product(rows, up, spans))
+        its_pre = upcast(pre[batch] if pre.shape[0] else product(rows, up, spans))
         hidden = apply_gate(its_pre, gate)
-        if need_w_down or need_b_down or any(needs[8:]):
+        if asked.w_down or asked.b_down or asked.down_a or asked.down_b:
             operands = hidden.to(x.dtype), (d_out * scale).to(x.dtype)
             d_down.fill(*operands, spans)
             d_lora_down.fill(*operands, spans, batch)
-        if not (need_pre or need_weights):
+        if not (asked.pre or asked.weights):
             continue
         # Before the routing weight has scaled it down, this can pass the range of float16.
-        d_out = wide(d_out) if x.dtype == torch.float16 else d_out
+        d_out = upcast(d_out) if x.dtype == torch.float16 else d_out
         d_hidden, dots = input_gradient(d_out, down, spans), d_weights.new_zeros(len(slots))
-        if need_weights and down.format.input_block:  # the matrices saw the activation rounded, and LoRA did not
+        if asked.weights and down.format.input_block:  # the matrices saw the activation rounded, and LoRA did not
             dots += ((round_rows(hidden.to(x.dtype), down.format) - hidden) * d_hidden).sum(1)
-        d_hidden = wide(add_input_gradient(d_hidden, d_out, down.low_rank, spans))
-        if need_weights:
+        d_hidden = upcast(add_input_gradient(d_hidden, d_out, down.low_rank, spans))
+        if asked.weights:
             dots += (hidden * d_hidden).sum(1)
             if down.bias is not None:
                 for expert, span in spans:
-                    dots[span] += wide(d_out[span]) @ wide(down.bias[expert])
+                    dots[span] += upcast(d_out[span]) @ upcast(down.bias[expert])
             d_weights.view(-1)[slots] = dots
-        if need_pre:
+        if asked.pre:
             d_pre = gate_gradient(its_pre, d_hidden.mul_(scale), gate).to(x.dtype)
             d_up.fill(rows, d_pre, spans)
             d_lora_up.fill(rows, d_pre, spans, batch)
-            if need_x:
+            if asked.x:
                 d_rows = add_input_gradient(input_gradient(d_pre, up, spans), d_pre, up.low_rank, spans)
-                add_rows(d_x, tokens, wide(d_rows))
-    inputs = d_x.to(x.dtype) if need_x else None, d_weights.to(weights.dtype) if need_weights else None
+                add_rows(d_x, tokens, upcast(d_rows))
+    inputs = d_x.to(x.dtype) if asked.x else None, d_weights.to(weights.dtype) if asked.weights else None
     factors = d_lora_up.a, d_lora_up.b, d_lora_down.a, d_lora_down.b
     return (*inputs, d_up.matrices, d_down.matrices, d_up.bias, d_down.bias, *factors)[: len(needs)]

@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._core.rows import upcast
 from ..weights import LowRank
 from .matmul import Spans
-from .rows import wide
 
 
 def _shrink(rows: Tensor, factor: Tensor, scale: float) -> Tensor:
-    return rows @ (wide(factor) * scale).to(rows.dtype)
+    return rows @ (upcast(factor) * scale).to(rows.dtype)
 
 
 def add_update(total: Tensor, rows: Tensor, low_rank: LowRank | None, spans: Spans, batch: slice) -> Tensor:
@@ -34,10 +34,10 @@ def add_input_gradient(total: Tensor, grad: Tensor, low_rank: LowRank | None, sp
 class FactorGradients:
     """The gradients of both factors, each if it is needed. An idle expert keeps zeros."""
 
-    def __init__(self, low_rank: LowRank | None, needs: tuple[bool, ...]) -> None:
+    def __init__(self, low_rank: LowRank | None, need_a: bool, need_b: bool) -> None:
         self.low_rank = low_rank
-        self.a = torch.zeros_like(low_rank.a) if low_rank and needs[0] else None
-        self.b = torch.zeros_like(low_rank.b) if low_rank and needs[1] else None
+        self.a = torch.zeros_like(low_rank.a) if low_rank and need_a else None
+        self.b = torch.zeros_like(low_rank.b) if low_rank and need_b else None
 
     def fill(self, rows: Tensor, grad: Tensor, spans: Spans, batch: slice) -> None:
         """From the rows that went into `add_update`, and the gradient of its result."""

@@ -9,8 +9,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._core.gradients import Gradients
+from .._core.rows import upcast
 from ..weights import Projection, round_rows
-from .rows import take, wide
+from .rows import take
 
 Spans = list[tuple[int, slice]]
 """Experts, each with its rows."""
@@ -74,7 +76,7 @@ class ParameterGradients:
             if self.matrices is not None:
                 torch.mm(rows[span].T, grad[span], out=self.matrices[expert])
             if self.bias is not None:
-                self.bias[expert] = wide(grad[span]).sum(0)
+                self.bias[expert] = upcast(grad[span]).sum(0)
 
 
 def _rows(x: Tensor, gather: Tensor | None, span: slice) -> Tensor:
@@ -97,12 +99,12 @@ def ragged_matmul_backward(
     offs: Tensor,
     gather: Tensor | None,
     needs: tuple[bool, ...],
-) -> tuple[Tensor | None, ...]:
+) -> Gradients:
     """Return the gradients of `x[gather]`, the matrices and the bias."""
-    spans = _spans(sizes, offs, grad.shape[0])
-    d_rows = input_gradient(grad, projection, spans, x.new_zeros((len(grad), x.shape[1]))) if needs[0] else None
-    d_parameters = ParameterGradients(projection, needs[1], needs[2], [expert for expert, _ in spans])
-    for expert, span in spans if needs[1] or needs[2] else ():
+    (need_rows, need_matrices, need_bias), spans = needs, _spans(sizes, offs, grad.shape[0])
+    d_rows = input_gradient(grad, projection, spans, x.new_zeros((len(grad), x.shape[1]))) if need_rows else None
+    d_parameters = ParameterGradients(projection, need_matrices, need_bias, [expert for expert, _ in spans])
+    for expert, span in spans if need_matrices or need_bias else ():
         d_parameters.fill(_rows(x, gather, span), grad[span], [(expert, _ALL)])
     return d_rows, d_parameters.matrices, d_parameters.bias
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core.gates import Gate
+from .._core.gradients import Gradients
 from .._core.layouts import layout_for_rows
 from ..weights import Projection
 from .fused import experts, experts_backward
@@ -36,7 +37,7 @@ def sorted_experts_backward(
     pre: Tensor,
     gate: Gate,
     needs: tuple[bool, ...],
-) -> tuple[Tensor | None, ...]:
+) -> Gradients:
     """Return the gradients of `x`, the matrices up and down, and their biases."""
     needs = needs[0], False, *needs[1:]
     d_x, _, *others = experts_backward(grad, x, *_slots(x, counts), up, down, None, pre, gate, needs)

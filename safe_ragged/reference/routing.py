@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
 from .._core.layouts import Groups, RoutingTensors
+from .._core.rows import upcast
 from .metadata import make_metadata
-from .rows import wide
 
 
 def local_ids(expert_ids: Tensor, n_experts: int, expert_map: Tensor | None) -> Tensor:
@@ -86,7 +86,7 @@ def topk(
             *(topk(row, k, sigmoid, normalize, bias, scale, groups, True) for row in logits.split(1)), strict=True
         )
         return torch.cat(all_weights), torch.cat(all_ids)
-    values = wide(logits)
+    values = upcast(logits)
     ranking = values if bias is None else _biased_scores(values, sigmoid, bias)
     if groups is None:
         ids = _best(ranking, k)
@@ -107,9 +107,9 @@ def topk_route(
 
 def topk_backward(grad: Tensor, logits: Tensor, ids: Tensor, sigmoid: bool, normalize: bool, scale: float) -> Tensor:
     """Return the gradient of the logits from that of the weights."""
-    values, ids = wide(logits), ids.long()
+    values, ids = upcast(logits), ids.long()
     weights = _weights(values, ids, sigmoid, normalize)
-    chosen = wide(grad) * scale * weights  # the gradient of the weights' logarithms
+    chosen = upcast(grad) * scale * weights  # the gradient of the weights' logarithms
     total = chosen.sum(1, keepdim=True)
     if normalize:
         chosen = chosen - weights * total

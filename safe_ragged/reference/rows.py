@@ -5,10 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-
-def wide(tensor: Tensor) -> Tensor:
-    """In float32, unless it is wider."""
-    return tensor if tensor.dtype == torch.float64 else tensor.float()
+from .._core.rows import upcast
 
 
 def take(x: Tensor, index: Tensor) -> Tensor:
@@ -29,7 +26,7 @@ def add_rows(total: Tensor, index: Tensor, rows: Tensor) -> None:
 
 def combine(rows: Tensor, row_indx: Tensor, weights: Tensor | None) -> Tensor:
     """Return `[tokens, columns]`: the sum over `j` of `weights[token, j] * rows[row_indx[token, j]]`."""
-    out = wide(rows.new_zeros((row_indx.shape[0], rows.shape[1])))
+    out = upcast(rows.new_zeros((row_indx.shape[0], rows.shape[1])))
     for j, index in enumerate(row_indx.T):
         if weights is None:
             out += take(rows, index)
@@ -42,21 +39,21 @@ def spread(x: Tensor, gather: Tensor, scale: Tensor | None) -> Tensor:
     """Return `[rows, columns]`: `x[gather[row]] * scale[row]`, and zeros for an index outside `x`."""
     rows = take(x, gather)
     if scale is not None:
-        rows = (wide(rows) * torch.where(gather >= 0, scale, 0)[:, None]).to(x.dtype)
+        rows = (upcast(rows) * torch.where(gather >= 0, scale, 0)[:, None]).to(x.dtype)
     return rows.contiguous()
 
 
 def sum_into_sources(rows: Tensor, gather: Tensor, n_sources: int) -> Tensor:
     """Return `[n_sources, columns]`: each row added to the one that it was gathered from."""
     index = torch.where((gather >= 0) & (gather < n_sources), gather, n_sources).long()
-    total = wide(rows.new_zeros((n_sources + 1, rows.shape[1])))
-    add_rows(total, index, wide(rows))
+    total = upcast(rows.new_zeros((n_sources + 1, rows.shape[1])))
+    add_rows(total, index, upcast(rows))
     return total[:-1].to(rows.dtype, copy=True)
 
 
 def slot_dots(x: Tensor, table: Tensor, index: Tensor) -> Tensor:
     """Return `[tokens, k]`, in float32 or wider: `x[token] . table[index[token, j]]`, and 0 where the index is -1."""
-    x = wide(x)
+    x = upcast(x)
     out = x.new_zeros(index.shape)
     for j, column in enumerate(index.T):
         out[:, j] = torch.where(column >= 0, (x * take(table, column)).sum(1), 0)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..combine import combine, fill_unused
+from .._core.rows import fill_unused
+from ..combine import combine
 from ..matmul import ragged_matmul
 from ..routing import route
 from ..weights import LoRA, QuantizedWeights

@@ -1,8 +1,8 @@
 """The experts' matrices, as they travel from a public function to a back end."""
 
-from .formats import DENSE, FORMATS, Format, round_rows
+from .formats import DENSE, FORMATS, Format, format_for, round_rows
 from .low_rank import LoRA, LowRank, check_lora
-from .projection import Projection, check_projection, flatten_packing, rebuild
+from .projection import Projection, check_packing, check_projection, flatten_packing, rebuild
 from .quantized import QuantizedWeights, quantize
 from .stored import QuantizableExperts
 
@@ -16,8 +16,10 @@ __all__ = [
     "QuantizableExperts",
     "QuantizedWeights",
     "check_lora",
+    "check_packing",
     "check_projection",
     "flatten_packing",
+    "format_for",
     "quantize",
     "rebuild",
     "round_rows",

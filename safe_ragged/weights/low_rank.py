@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -38,7 +38,7 @@ class LowRank(NamedTuple):
     """In the backward pass, what the forward pass kept: `scale * rows @ a[e]`, `[rows, rank]`."""
 
 
-def check_lora(name: str, lora: Any, w_name: str, shape: tuple[int, ...], x: Tensor) -> LowRank:
+def check_lora(name: str, lora: object, w_name: str, shape: tuple[int, ...], x: Tensor) -> LowRank:
     """Require an adapter for matrices of `shape`."""
     if not isinstance(lora, LoRA):
         raise TypeError(f"{name}: expected a LoRA or None, got {type(lora).__name__}")

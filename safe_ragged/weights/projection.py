@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -65,27 +65,30 @@ def flatten_packing(projection: Projection) -> tuple[Tensor | None, Tensor | Non
     return projection.scales, projection.extra, projection.format.scheme
 
 
-_checked_layouts: set[tuple[Any, ...]] = set()
+_checked_layouts: set[tuple[object, ...]] = set()
 
 
-def _layout(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
+def check_packing(projection: Projection) -> None:
+    """Require the format's layout. The tensors may have been swapped since their constructor saw them."""
+    values, _, format, scales, extra, _ = projection
+    if format is DENSE:
+        return
+    if scales is None or type(values) not in PLAIN_TYPES:  # fake tensors may have symbolic sizes, which no set can hold
+        return format.check("values", values, scales, extra)
+    third = None if extra is None else (extra.shape, extra.dtype, extra.device)
+    layout = format, values.shape, values.dtype, values.device, scales.shape, scales.dtype, scales.device, third
+    if layout not in _checked_layouts:
+        format.check("values", values, scales, extra)
+        _checked_layouts.add(layout)
 
 
 def rebuild(
-    values: Tensor,
-    bias: Tensor | None,
-    scales: Tensor | None = None,
-    extra: Tensor | None = None,
-    scheme: str = "dense",
-) -> Projection:
-    """The projection in an operator's arguments. Its tensors may have been swapped since their constructor saw them."""
-    if scheme == "dense":
-        return Projection(values, bias)
-    format: Any = format_for(scheme)
-    if type(values) not in PLAIN_TYPES:  # fake tensors may have symbolic sizes, which no set can hold
-        format.check("values", values, scales, extra)
-    elif (layout := (format, _layout(values), _layout(scales), _layout(extra))) not in _checked_layouts:
-        format.check("values", values, scales, extra)
-        _checked_layouts.add(layout)
-    return Projection(values, bias, format, scales, extra)
+    values: Tensor, bias: Tensor | None, scales: Tensor | None, extra: Tensor | None, scheme: str,
+    low_rank: LowRank | None = None,
+) -> Projection:  # fmt: skip
+    """The projection in an operator's arguments."""
+    if scheme == DENSE.scheme:
+        return Projection(values, bias, DENSE, None, None, low_rank)
+    projection = Projection(values, bias, format_for(scheme), scales, extra, low_rank)
+    check_packing(projection)
+    return projection

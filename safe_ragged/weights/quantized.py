@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ def _as_bytes(tensor: Tensor, *dtypes: torch.dtype) -> Tensor:
 
 def _checked(name: str, values: Tensor, scales: Tensor, extra: Tensor | None, scheme: str) -> QuantizedWeights:
     format_for(scheme).check(name, values, scales, extra)
-    return _unflatten([values, scales, extra], scheme)
+    return _unflatten([values, scales] if extra is None else [values, scales, extra], scheme)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,7 +46,7 @@ class QuantizedWeights:
     # With a plain default, the class would have an attribute that hides a module's buffer of this name.
     factors: Tensor | None = field(default_factory=lambda: None)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update({"factors": None, **state})  # older pickles have none
 
     @staticmethod
@@ -179,7 +180,7 @@ class QuantizedWeights:
         return f"QuantizedWeights({self.scheme!r}, shape={list(self.shape)}, device='{self.device}')"
 
 
-def _flatten_with_keys(w: QuantizedWeights) -> tuple[list[tuple[Any, Tensor]], str]:
+def _flatten_with_keys(w: QuantizedWeights) -> tuple[list[tuple[pytree.KeyEntry, Tensor]], str]:
     names = [name for name in ("values", "scales", "zero_points", "factors") if getattr(w, name) is not None]
     return [(pytree.GetAttrKey(name), getattr(w, name)) for name in names], w.scheme
 
@@ -188,7 +189,7 @@ def _flatten(w: QuantizedWeights) -> tuple[list[Tensor], str]:
     return [w.values, w.scales] if w.extra is None else [w.values, w.scales, w.extra], w.scheme
 
 
-def _unflatten(tensors: Any, scheme: str) -> QuantizedWeights:
+def _unflatten(tensors: Iterable[Tensor], scheme: str) -> QuantizedWeights:
     values, scales, *rest = tensors
     named = {format_for(scheme).extra: rest[0]} if rest else {}
     return QuantizedWeights(values, scales, named.get("zero_points"), scheme, named.get("factors"))

@@ -1,6 +1,6 @@
 """From the options of a constructor to the scheme that spells them."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -12,12 +12,12 @@ from .formats import FORMATS, WHOLE_ROW, write_scheme
 InputRounding = bool | Literal["e8m0", "token"]
 
 
-def constant_size(name: str, value: Any) -> int:
+def constant_size(name: str, value: int) -> int:
     """A size that a scheme spells out, and so a constant of the graph."""
     return int(guard_scalar(check_count(name, value, 1, MAX_ROWS)))
 
 
-def check_block(block: Any) -> tuple[int, int]:
+def check_block(block: object) -> tuple[int, int]:
     if not isinstance(block, (tuple, list)) or len(block) != 2:
         raise TypeError(f"block: expected a pair of sizes, (outputs, inputs), got {block!r}")
     return constant_size("block[0]", block[0]), constant_size("block[1]", block[1])

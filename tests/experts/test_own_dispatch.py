@@ -74,11 +74,27 @@ def test_one_gradient_alone(target, wanted, flops):
     assert counter.get_total_flops() == 12288 + flops
 
 
-def test_sorted_rows_through_quantised_matrices(device):
-    x, w_up, w_down, *_ = sorted_inputs(device, torch.float32, inner=32)
-    w_up, w_down, sizes = quantize(w_up, "int4"), quantize(w_down, "mxfp4"), [3, 0, 9, 4]
-    expected = plain(sizes)(x, w_up.dequantize(x.dtype), w_down.dequantize(x.dtype))
-    torch.testing.assert_close(sorted_experts(x, torch.tensor(sizes, device=device), w_up, w_down), expected)
+@pytest.mark.parametrize(("mode", "is_up_packed"), [("eager", True), ("compiled", True), ("exported", False)])
+def test_sorted_rows_through_quantised_matrices_are_fused(target, mode, is_up_packed):
+    x, w_up, w_down, *biases = sorted_inputs(target.device, torch.float32, inner=32)
+    w_up, w_down, sizes = quantize(w_up, "int4", zero_points=True), quantize(w_down, "mxfp4"), [3, 0, 9, 4]
+    dense, counts = (w_up.dequantize(x.dtype), w_down.dequantize(x.dtype)), target.tensor(sizes)
+    expected = outputs_and_gradients(lambda x, *biases: plain(sizes)(x, *dense, *biases), [x, *biases], x)
+
+    class Sorted(torch.nn.Module):
+        def forward(self, x, b_up, b_down):
+            return sorted_experts(x, counts, w_up if is_up_packed else dense[0], w_down, b_up=b_up, b_down=b_down)
+
+    run = Sorted()
+    with OperatorLog() as log:
+        run(x, *biases)
+    assert list(log.calls) == ["sorted_experts"]
+    torch.testing.assert_close(run(x, *biases), expected[0])
+    if mode == "compiled":
+        run = target.compile(run, backend="aot_eager")
+    elif mode == "exported":
+        run = torch.export.export(run, (x, *biases)).module()
+    torch.testing.assert_close(outputs_and_gradients(run, [x, *biases], x), expected)
 
 
 class OwnDispatch(torch.nn.Module):

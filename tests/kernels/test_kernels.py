@@ -10,7 +10,7 @@ triton = pytest.importorskip("triton")
 
 import safe_ragged.kernels  # noqa: E402
 from safe_ragged import reference  # noqa: E402
-from safe_ragged._core.gates import Gate  # noqa: E402
+from safe_ragged._core.gates import Gate, apply_gate  # noqa: E402
 from safe_ragged._core.layouts import Slices  # noqa: E402
 from safe_ragged.kernels.gemm import Problem, Rows, Sorted, Unsorted, sm90  # noqa: E402
 from safe_ragged.kernels.gemm.kernel import Tiles  # noqa: E402
@@ -140,14 +140,14 @@ def test_every_shipped_tile(kernels, kernel, k_major, choice):
         for gate in gates:
             result = ragged.KERNEL.launch(problem._replace(gate=gate, save=True), choice)
             assert torch.equal(result.saved, expected)
-            hidden = reference.gates.apply_gate(expected[:140].float(), gate).bfloat16()
+            hidden = apply_gate(expected[:140].float(), gate).bfloat16()
             torch.testing.assert_close(result.rows.values[:140], hidden)
     else:
         pre, is_masked = (x[:2, None] @ w[[2, 0]])[:, 0] + bias[[2, 0]], kernel.endswith("batch")
         problem = Problem(Rows(x[:2]), projection, Unsorted(kernels.tensor([[2], [0]]), None, is_masked))
         for gate in gates if kernel.startswith("gated") else [None]:
             got = (batch if is_masked else vector).KERNEL.launch(problem._replace(gate=gate), choice).rows.values
-            expected = pre if gate is None else reference.gates.apply_gate(pre.float(), gate).bfloat16()
+            expected = pre if gate is None else apply_gate(pre.float(), gate).bfloat16()
             torch.testing.assert_close(got, expected)
 
 

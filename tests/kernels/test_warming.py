@@ -53,6 +53,17 @@ LAYERS = {
 }
 
 
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_quantised_layer_with_a_float32_router(bias):
+    layer = MoE(32, 32, 4, 2, bias=bias, dtype=torch.bfloat16).quantize("mxfp4")
+    layer.router.float()
+    with variants_on_hopper() as variants, torch.no_grad():
+        warm_up(layer, 2)
+        warmed = set(variants)
+        layer(torch.zeros(2, 32, dtype=torch.bfloat16))
+    assert warmed and set(variants) == warmed
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_no_count_needs_another_variant(name):
     layer = LAYERS[name]()

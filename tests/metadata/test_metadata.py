@@ -239,3 +239,22 @@ def test_the_class_is_a_drop_in_for_upstreams(kernels, upstream):
     torch.testing.assert_close(safe_ragged.ragged_metadata_fields(metadata, 32), expected)
     with pytest.raises(ValueError, match="block_size: expected one of"):
         metadata.block_offs(17)
+
+
+@pytest.mark.parametrize("mode", ["eager", "compiled", "exported"])
+def test_a_schedule_that_overflowed_is_refused(mode):
+    class Schedule(torch.nn.Module):
+        def forward(self, sizes, rows):
+            return make_ragged_tensor_metadata(sizes, rows.shape[0]).block_schedule(16)
+
+    most, run = 2**15 * 16, Schedule()
+    rows, example = torch.empty(most + 1, 0), (torch.tensor([20, 20]), torch.empty(40, 0))
+    if mode == "compiled":
+        run = torch.compile(run, fullgraph=True, dynamic=True, backend="aot_eager")
+    elif mode == "exported":
+        run = torch.export.export(run, example, dynamic_shapes=(None, {0: torch.export.Dim.DYNAMIC})).module()
+    assert run(*example).tolist() == [0, 1 << 16, 1, (1 << 16) + 1]
+    assert run(torch.tensor([most, 1]), rows)[-2:].tolist() == [32767 << 16, 1]
+    with pytest.raises(ValueError if mode == "eager" else RuntimeError, match="at most 32768 blocks in a slice"):
+        run(torch.tensor([most + 1, 0]), rows)
+    assert make_ragged_tensor_metadata(torch.tensor([most + 1]), most + 1).block_schedule(32)[2**14] == 2**14 << 16

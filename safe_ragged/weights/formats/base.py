@@ -65,10 +65,11 @@ class Format:
         """`(experts, in, out)` of packed values."""
         return torch.Size((values.shape[0], values.shape[2] * self.per_value, values.shape[1]))
 
-    def check(self, name: str, values: Tensor, scales: Tensor, extra: Tensor | None) -> None:
+    def check(self, name: str, values: Tensor, scales: Tensor | None, extra: Tensor | None) -> None:
         """Require the layout that the kernels read. `name` is what the caller knows `values` by."""
         check_tensor(name, values, ("experts", "out", "packed in"), (self.value_dtype,))
         check_tensor("scales", scales, ("experts", "blocks of out", "blocks of in"), self.scale_dtypes)
+        assert scales is not None
         n_experts, n_in, n_out = self.shape(values)
         if not self.has_partial_blocks and n_in % self.block[1] != 0:
             raise ValueError(f"{name}: expected an input width that is a multiple of {self.block[1]}, got {n_in}")
