@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -34,8 +34,18 @@ _PUBLIC: dict[str, Function] = {
 _WRITES_TO_PADDING = "in a graph, this function of triton_kernels may write out of bounds"
 
 _patched: list[Release] = []
-_replaced: list[tuple[Any, str, Any, Any]] = []
-"""The owner, name, former value and new value of each attribute that is rebound."""
+
+
+class _Rebound(NamedTuple):
+    """An attribute that `patch` has set."""
+
+    owner: object
+    name: str
+    former: object
+    value: object
+
+
+_replaced: list[_Rebound] = []
 _TRACED_INSTEAD = "_torchdynamo_inline"
 """The attribute of a function that holds another one, which Dynamo traces in its place."""
 _constructors: dict[type, Callable[..., None]] = {}
@@ -97,9 +107,9 @@ def _holders(functions: list[Function]) -> Iterator[tuple[ModuleType, str, Funct
                     yield module, name, value
 
 
-def _rebind(owner: Any, name: str, value: Any) -> None:
+def _rebind(owner: object, name: str, value: object) -> None:
     if (former := getattr(owner, name)) is not value:
-        _replaced.append((owner, name, former, value))
+        _replaced.append(_Rebound(owner, name, former, value))
         setattr(owner, name, value)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -75,11 +75,11 @@ def _call_upstream_fake(
     return release.empty_results(name, arguments) + copies
 
 
-def _no_gradient(ctx: Any, *grads: Any) -> None:
+def _no_gradient(ctx: object, *grads: Tensor) -> None:
     raise NotImplementedError("there is no gradient through a kernel of upstream's in a compiled or exported graph")
 
 
-# Not through `operators.define`, which takes no list of tensors.
+# Not through `_ops.registration.define`, which takes no list of tensors.
 _operator = torch.library.custom_op("safe_ragged::call_upstream", _call_upstream, mutates_args=())
 _operator.register_fake(_call_upstream_fake)
 _operator.register_autograd(_no_gradient)

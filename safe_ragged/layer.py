@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,13 @@ from .weights import QuantizableExperts, QuantizedWeights
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-    from .distributed import _Exchange
+
+class Exchange(Protocol):
+    """What stands in for `moe_experts` after `shard_experts`."""
+
+    def __call__(self, layer: MoE, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor: ...
+
+    def abandon(self, layer: MoE) -> None: ...
 
 
 def _is_float32(router: nn.Module) -> bool:
@@ -82,8 +88,7 @@ class MoE(QuantizableExperts):
     router_dtype: torch.dtype | None = None
     shared_inner: int = 0
     batch_invariant: bool = False
-    exchange: _Exchange | None = None
-    """What stands in for `moe_experts` after `shard_experts`."""
+    exchange: Exchange | None = None
 
     def __init__(
         self,

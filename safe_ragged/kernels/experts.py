@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._core.gates import Gate
+from .._core.gradients import Gradients, Needs
 from .._core.layouts import Slices, layout_for_rows
 from ..weights import Projection
 from . import lora
@@ -20,23 +21,6 @@ from .metadata.make import make_metadata
 from .routing import route
 from .rows import combine, slice_sum, slot_dots, spread_tokens
 from .runtime import empty, replayed
-
-Gradients = tuple[Tensor | None, ...]
-
-
-class _Needs(NamedTuple):
-    """Which gradients are asked for."""
-
-    x: bool
-    weights: bool
-    w_up: bool
-    w_down: bool
-    b_up: bool
-    b_down: bool
-    up_a: bool = False
-    up_b: bool = False
-    down_a: bool = False
-    down_b: bool = False
 
 
 class _Routing(NamedTuple):
@@ -137,15 +121,12 @@ def sorted_experts(
 
 
 def _layer_backward(
-    grad: Tensor, x: Tensor, up: Projection, down: Projection, pre: Tensor, gate: Gate, routing: _Routing, needs: _Needs
+    grad: Tensor, x: Tensor, up: Projection, down: Projection, pre: Tensor, gate: Gate, routing: _Routing, needs: Needs
 ) -> Gradients:
     grouping, row_indx, weights = routing.grouping, routing.row_indx, routing.weights
     tokens, d_tokens, is_routed = Rows(x, of_tokens=True), Rows(grad, of_tokens=True), grouping.gather is not None
     (sizes, offs, *_), n_rows, lora_up, lora_down = grouping.slices, grouping.n_rows, up.low_rank, down.low_rank
-    need_pre, need_hidden = (
-        needs.x or needs.w_up or needs.b_up or needs.up_a or needs.up_b,
-        needs.w_down or needs.down_a,
-    )
+    need_pre, need_hidden = needs.pre, needs.w_down or needs.down_a
     if pre.shape[0] != n_rows and (need_pre or need_hidden or needs.weights):
         pre = run(Problem(tokens, up, grouping)).rows.values
 
@@ -215,7 +196,7 @@ def experts_backward(
     gate: Gate,
     needs: tuple[bool, ...],
 ) -> Gradients:
-    routing, asked = _sort(expert_ids, weights, up.shape[0], expert_map), _Needs(*needs)
+    routing, asked = _sort(expert_ids, weights, up.shape[0], expert_map), Needs(*needs)
     if asked.weights and down.bias is not None and not down.format.input_block:
         routing = routing._replace(bias_dots=slot_dots(grad, down.bias, expert_ids, expert_map))
     return _layer_backward(grad, x, up, down, pre, gate, routing, asked)[: len(needs)]
@@ -235,7 +216,7 @@ def _sorted_backward(
     ones: Tensor,
 ) -> Gradients:
     routing = _Routing(_presorted(counts, x.shape[0]), row_indx, row_indx.select(1, 0), ones)
-    d_x, _, *others = _layer_backward(grad, x, up, down, pre, gate, routing, _Needs(needs[0], False, *needs[1:]))
+    d_x, _, *others = _layer_backward(grad, x, up, down, pre, gate, routing, Needs(needs[0], False, *needs[1:]))
     return (d_x, *others)[: len(needs)]
 
 

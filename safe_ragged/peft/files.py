@@ -8,13 +8,13 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from peft.tuners import lora
 from peft.utils.other import get_pattern_key
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
@@ -38,25 +38,25 @@ class _Factors:
     """`[out, rank]`."""
 
 
-def _divisor(config: Any, rank: int) -> float:
+def _divisor(config: lora.LoraConfig, rank: int) -> float:
     return math.sqrt(rank) if config.use_rslora else rank
 
 
-def _alpha(config: Any, name: str) -> float:
+def _alpha(config: lora.LoraConfig, name: str) -> float:
     return config.alpha_pattern.get(get_pattern_key(config.alpha_pattern, name), config.lora_alpha)
 
 
-def _scale(config: Any, factors: _Factors) -> float:
+def _scale(config: lora.LoraConfig, factors: _Factors) -> float:
     return _alpha(config, factors.name) / _divisor(config, len(factors.a))
 
 
-def _name_in_config(name: str, layer: Any) -> str:
+def _name_in_config(name: str, layer: lora.LoraLayer) -> str:
     """What the config's patterns are matched against: the name of the module, or of the parameter."""
     name = name.replace(".base_layer", "")
     return f"{name}.{layer.parameter_name}" if isinstance(layer, lora.ParamWrapper) else name
 
 
-def take_scales(model: Any, adapter: str, config: Any) -> None:
+def take_scales(model: PreTrainedModel, adapter: str, config: lora.LoraConfig) -> None:
     """Give an adapter's layers the scales of another config, whose factors are about to replace theirs."""
     config = copy.deepcopy(config)
     convert_peft_config_for_transformers(config, model, None)
@@ -69,7 +69,7 @@ def take_scales(model: Any, adapter: str, config: Any) -> None:
         setattr(model.peft_config[adapter], field, getattr(config, field))
 
 
-def _outputs(wrapper: Any, role: str) -> slice:
+def _outputs(wrapper: lora.ParamWrapper, role: str) -> slice:
     """Which outputs of the stacked matrix belong to a role."""
     if wrapper.parameter_name != "gate_up_proj":
         return slice(None)
@@ -77,7 +77,9 @@ def _outputs(wrapper: Any, role: str) -> slice:
     return slice(half * inner, (half + 1) * inner) if wrapper.get_base_layer().is_concatenated else slice(half, None, 2)
 
 
-def _set_rank_and_scale(wrapper: Any, name: str, config: Any, adapter: str, rank: int, scale: float) -> None:
+def _set_rank_and_scale(
+    wrapper: lora.ParamWrapper, name: str, config: lora.LoraConfig, adapter: str, rank: int, scale: float
+) -> None:
     """In the wrapper of the parameter `name`, and in the config, so that the adapter is right when saved again."""
     if rank != wrapper.r[adapter]:
         old, width = wrapper.lora_A[adapter].weight, rank * wrapper.num_experts
@@ -94,7 +96,9 @@ def _set_rank_and_scale(wrapper: Any, name: str, config: Any, adapter: str, rank
     config.alpha_pattern = {pattern: alpha} | config.alpha_pattern | {pattern: alpha}
 
 
-def _stack(wrapper: Any, name: str, config: Any, adapter: str, parts: list[_Factors]) -> tuple[Tensor, Tensor]:
+def _stack(
+    wrapper: lora.ParamWrapper, name: str, config: lora.LoraConfig, adapter: str, parts: list[_Factors]
+) -> tuple[Tensor, Tensor]:
     """The wrapper's A and B. The gate and the linear half get ranks of their own. Ranks left over are zero."""
     ranks = [0] * wrapper.num_experts
     for part in parts:
@@ -119,7 +123,7 @@ def _stack(wrapper: Any, name: str, config: Any, adapter: str, parts: list[_Fact
     return a.flatten(0, 1), b.flatten(1)
 
 
-def _wrappers(model: nn.Module, adapter: str) -> dict[str, Any]:
+def _wrappers(model: nn.Module, adapter: str) -> dict[str, lora.ParamWrapper]:
     """Those that hold this adapter for a matrix of experts, by their names."""
     return {name: m for name, m in model.named_modules() if adapts_experts(m) and adapter in m.lora_A}
 
@@ -136,7 +140,7 @@ def _incomplete(key: str) -> ValueError:
     return ValueError(f"{key}: expected in the adapter, which has the factors that go with it, got none")
 
 
-def stack_factors(model: Any, adapter: str, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+def stack_factors(model: PreTrainedModel, adapter: str, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
     """Replace the factors of each expert's own matrices by those of the stacked ones.
 
     PEFT has such a conversion, but it doubles rank and alpha, which rsLoRA's root does not cancel. It also ignores

@@ -13,7 +13,7 @@ from peft.tuners import ia3, lora
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils import transformers_weight_conversion as conversion
 from torch import Tensor, nn
-from transformers.modeling_utils import load_state_dict
+from transformers.modeling_utils import PreTrainedModel, load_state_dict
 
 from ..transformers.adapters import is_ours
 from ..transformers.trl import is_preparing_for_vllm
@@ -63,7 +63,7 @@ def injecting(model: nn.Module) -> Iterator[None]:
         warn_of_merging(model)
 
 
-def load_adapter(own: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def load_adapter(own: Callable[..., Any], model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     """transformers' `load_adapter`, which reads a file by itself and not through PEFT."""
     call = inspect.signature(own).bind(model, *args, **kwargs)
     adapter = call.arguments.get("adapter_name") or "default"
@@ -73,7 +73,11 @@ def load_adapter(own: Callable[..., Any], model: Any, *args: Any, **kwargs: Any)
     load, is_hotswap = model._load_pretrained_model, adapter in getattr(model, "peft_config", ())
 
     def load_and_check(
-        model: Any, state_dict: dict[str, Tensor] | None, checkpoint_files: list[str], load_config: Any, **others: Any
+        model: PreTrainedModel,
+        state_dict: dict[str, Tensor] | None,
+        checkpoint_files: list[str],
+        load_config: Any,
+        **others: Any,
     ) -> Any:
         if state_dict is None:
             state_dict = {key: value for file in checkpoint_files for key, value in load_state_dict(file).items()}
@@ -100,7 +104,12 @@ _own_remap = lora.LoraModel._remap_adapter_state_dict_for_load.__func__
 _own_check_merge_allowed = BaseTuner._check_merge_allowed
 
 
-def _convert(model: Any, peft_config: Any, adapter_state_dict: dict[str, Tensor], adapter_name: str = "default") -> Any:
+def _convert(
+    model: PreTrainedModel,
+    peft_config: PeftConfig,
+    adapter_state_dict: dict[str, Tensor],
+    adapter_name: str = "default",
+) -> dict[str, Tensor]:
     """The first step of `set_peft_model_state_dict`, on the keys of the file."""
     if is_ours(model):
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -108,7 +117,9 @@ def _convert(model: Any, peft_config: Any, adapter_state_dict: dict[str, Tensor]
     return _own_convert(model, peft_config, adapter_state_dict, adapter_name)
 
 
-def _remap(tuner: type, model: nn.Module, config: Any, adapter_name: str, state_dict: dict[str, Tensor]) -> Any:
+def _remap(
+    tuner: type, model: nn.Module, config: PeftConfig, adapter_name: str, state_dict: dict[str, Tensor]
+) -> dict[str, Tensor]:
     """Its last step, which gives the keys of the model."""
     state_dict = _own_remap(tuner, model, config, adapter_name, state_dict)
     if is_ours(model):
@@ -118,7 +129,7 @@ def _remap(tuner: type, model: nn.Module, config: Any, adapter_name: str, state_
     return state_dict
 
 
-def _check_merge_allowed(tuner: Any) -> None:
+def _check_merge_allowed(tuner: BaseTuner) -> None:
     """PEFT asks first. By the time it reaches a packed layer, it has merged and dropped the adapters before that."""
     layers = (module for module in tuner.modules() if isinstance(module, BaseTunerLayer))
     if is_ours(tuner) and any(map(adapts_packed, layers)):

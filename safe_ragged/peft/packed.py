@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from torch.nn.utils import parametrize
+from transformers import PreTrainedConfig
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 
 from ..transformers.experts import is_experts, up_name
@@ -27,7 +29,7 @@ class _StandIn(nn.Parameter):
         )
 
 
-def matrix_names(experts: Any) -> tuple[str, str]:
+def matrix_names(experts: nn.Module) -> tuple[str, str]:
     return up_name(experts), "down_proj"
 
 
@@ -39,7 +41,7 @@ def is_packed_matrix(module: nn.Module, name: str) -> bool:
     return w is None or not w.is_floating_point() or w.element_size() == 1
 
 
-def is_packed(module: Any) -> bool:
+def is_packed(module: nn.Module) -> bool:
     """Whether it is experts or a linear layer with a packed matrix. PEFT knows other libraries' layers by itself."""
     if is_experts(module):
         return any(is_packed_matrix(module, name) for name in matrix_names(module))
@@ -47,7 +49,7 @@ def is_packed(module: Any) -> bool:
     return (is_ours or isinstance(module, FP8Linear)) and is_packed_matrix(module, "weight")
 
 
-def adapts_packed(layer: Any) -> bool:
+def adapts_packed(layer: BaseTunerLayer) -> bool:
     """Whether one of PEFT's layers is for a packed matrix, or for one of the tensors that it is made of."""
     base, name = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
     if is_experts(base) and name in matrix_names(base):
@@ -62,7 +64,7 @@ def merge_refusal() -> ValueError:
     )
 
 
-def _stand_in(module: nn.Module, shape: Sequence[int], config: Any) -> nn.Parameter:
+def _stand_in(module: nn.Module, shape: Sequence[int], config: PreTrainedConfig) -> nn.Parameter:
     dtype = getattr(torch, config.dtype) if isinstance(config.dtype, str) else config.dtype  # `save_pretrained` does so
     value = torch.empty((), dtype=dtype, device=next(module.parameters()).device)
     return _StandIn(value.expand(shape), requires_grad=False)
@@ -74,7 +76,7 @@ def stand_in(experts: Any, n_experts: int, n_in: int, n_out: int) -> nn.Paramete
     return _stand_in(experts, shape, experts.config)
 
 
-def _dense_parameters(module: Any, config: Any) -> dict[str, nn.Parameter | None]:
+def _dense_parameters(module: Any, config: PreTrainedConfig) -> dict[str, nn.Parameter | None]:
     """In a dense module's order: PEFT nests its wrappers in that order, and a file's keys spell the nesting."""
     if not is_experts(module):
         return {"weight": _stand_in(module, (module.out_features, module.in_features), config)}

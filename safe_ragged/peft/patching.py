@@ -25,7 +25,7 @@ def _modules(model: nn.Module) -> list[Any]:
     return list(model.modules())
 
 
-def _why_merged(wrapper: Any) -> str | None:
+def _why_merged(wrapper: lora.ParamWrapper) -> str | None:
     if not adapts_experts(wrapper):
         return "it is not a matrix of experts that follow experts_implementation"
     if type(wrapper) is not lora.ParamWrapper:
@@ -35,7 +35,7 @@ def _why_merged(wrapper: Any) -> str | None:
     return None
 
 
-def _pefts_wrappers(model: nn.Module) -> list[Any]:
+def _pefts_wrappers(model: nn.Module) -> list[lora.ParamWrapper]:
     return [m for m in model.modules() if isinstance(m, lora.ParamWrapper) and not isinstance(m, ParamWrapper)]
 
 
@@ -58,7 +58,7 @@ def is_patched(model: nn.Module) -> bool:
     return any(hasattr(module, _BEFORE) for module in model.modules())
 
 
-def _adapts_packed_experts(module: Any) -> bool:
+def _adapts_packed_experts(module: nn.Module) -> bool:
     return adapts_experts(module) and adapts_packed(module)
 
 

@@ -14,7 +14,7 @@ from ..weights import LoRA
 from .packed import is_packed, is_packed_matrix, matrix_names, merge_refusal, stand_in
 
 
-def adapts_experts(module: Any) -> bool:
+def adapts_experts(module: object) -> bool:
     """Whether it is the wrapper of a matrix of experts that follow `experts_implementation`."""
     if not isinstance(module, lora.ParamWrapper):
         return False
