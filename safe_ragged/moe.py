@@ -12,7 +12,8 @@ from ._core.dispatch import autocast
 from ._core.gates import GATES, Gate, apply_gate
 from ._core.limits import MAX_HOPPER_SLOTS, MAX_SLICES
 from ._core.rows import fill_unused, upcast
-from ._ops.experts import adapted_experts, experts
+from ._ops.adapted import adapted_experts
+from ._ops.experts import experts
 from .activations import Activation, fused_gate
 from .combine import combine
 from .matmul import project

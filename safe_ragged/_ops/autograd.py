@@ -18,7 +18,7 @@ class Backward(NamedTuple):
     """The backward pass of one or more operators."""
 
     function: Callable[..., list[Tensor] | Tensor]
-    """Takes `grad`, `needs`, and then by name what is to be kept of the forward's arguments and outputs.
+    """Takes, by name, `grad`, `needs`, and what is to be kept of the forward's arguments and outputs.
 
     Those that a call may lack come last, with the forward's defaults. It returns only the gradients in `needs`.
     With one differentiable argument it takes no `needs`, and returns that one's gradient.
@@ -27,6 +27,11 @@ class Backward(NamedTuple):
     """What each entry of `needs` stands for. They are the forward operator's first arguments."""
     run: Callable[..., Any]
     """`function`, or its operator."""
+
+
+def present(gradients: Gradients) -> list[Tensor]:
+    """A list that an operator returns cannot hold None."""
+    return [gradient for gradient in gradients if gradient is not None]
 
 
 def parameters_of(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
@@ -45,16 +50,16 @@ class _Kept(NamedTuple):
     options: list[int]
     """Both are positions in the forward's arguments followed by its outputs."""
     order: list[int]
-    """For each parameter of the backward pass, its position in `tensors` followed by `options`."""
+    """For each parameter of the backward pass, its position in `(grad, needs, *tensors, *options)`."""
 
 
 def _kept(offered: list[str], backward: Backward) -> _Kept:
-    taken = [name for name in parameters_of(backward.function) if name not in ("grad", "needs")]
-    positions = [offered.index(name) for name in itertools.takewhile(offered.__contains__, taken)]
-    tensor_names = {name for _, name in tensor_positions(backward.function)}
-    tensors = [at for at in positions if offered[at] in tensor_names]
-    options = [at for at in positions if offered[at] not in tensor_names]
-    return _Kept(tensors, options, [(tensors + options).index(at) for at in positions])
+    given = ["grad", "needs"]
+    taken = list(itertools.takewhile([*given, *offered].__contains__, parameters_of(backward.function)))
+    tensors = [name for _, name in tensor_positions(backward.function) if name in taken and name not in given]
+    options = [name for name in taken if name not in (*given, *tensors)]
+    order = [*map([*given, *tensors, *options].index, taken)]
+    return _Kept([*map(offered.index, tensors)], [*map(offered.index, options)], order)
 
 
 class Recorder:
@@ -64,7 +69,7 @@ class Recorder:
         names = list(parameters_of(forward))
         # The dispatcher leaves out trailing arguments that have their defaults, and so does the backward pass.
         self._kept = functools.cache(lambda n_given: _kept([*names[:n_given], *outputs], backward))
-        self._n_differentiable = len({*names} & {*backward.differentiable})
+        self._n_differentiable = len(backward.differentiable)
         self._run_backward = backward.run
 
         def run_and_save(ctx: Any, *arguments: Any) -> object:
@@ -92,9 +97,7 @@ class Recorder:
         needs = ctx.needs_input_grad
         if grad is None:
             return (None,) * len(needs)
-        values = (*ctx.saved_tensors, *ctx.options)
-        arguments = [values[at] for at in ctx.order]
-        if self._n_differentiable == 1:
-            return self._run_backward(grad, *arguments), *[None] * (len(needs) - 1)
-        gradients = iter(self._run_backward(grad, needs[: self._n_differentiable], *arguments))
+        values = (grad, needs[: self._n_differentiable], *ctx.saved_tensors, *ctx.options)
+        result = self._run_backward(*[values[at] for at in ctx.order])
+        gradients = iter([result] if self._n_differentiable == 1 else result)
         return tuple([next(gradients, None) if need else None for need in needs])

@@ -73,7 +73,8 @@ def experts(
 
 def experts_backward(
     needs: list[bool], x: Tensor, expert_ids: Tensor, pre: Tensor, activation: str, down_scheme: str,
-    lora_up_a: Tensor | None, lora_up_b: Tensor | None, lora_down_a: Tensor | None, lora_down_b: Tensor | None,
+    lora_up_a: Tensor | None = None, lora_up_b: Tensor | None = None,
+    lora_down_a: Tensor | None = None, lora_down_b: Tensor | None = None,
 ) -> int:  # fmt: skip
     asked = Needs(*needs)
     products = _products(expert_ids.numel(), x, pre, activation, lora_up_a, lora_up_b, lora_down_a, lora_down_b)

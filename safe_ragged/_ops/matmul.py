@@ -8,7 +8,7 @@ from torch import Tensor
 from .._core.dispatch import autocast, require
 from ..weights import Projection, rebuild
 from . import flops
-from .autograd import Backward
+from .autograd import Backward, present
 from .backend import backend_for
 from .registration import define, define_backward
 
@@ -45,10 +45,10 @@ def _ragged_matmul_fake(
 
 
 def _ragged_matmul_backward(
-    grad: Tensor, needs: list[bool],
-    x: Tensor, w: Tensor, bias: Tensor | None,
-    slice_sizes: Tensor, slice_offs: Tensor,
+    grad: Tensor, x: Tensor, w: Tensor, bias: Tensor | None,
+    slice_sizes: Tensor, slice_offs: Tensor, block_schedule: Tensor,
     gather_indx: Tensor | None, row_indx: Tensor | None,
+    needs: list[bool],
     scales: Tensor | None = None, zero_points: Tensor | None = None, scheme: str = "dense",
 ) -> list[Tensor]:  # fmt: skip
     backend, gather_indx = backend_for(x), _as_int32(gather_indx)
@@ -59,7 +59,7 @@ def _ragged_matmul_backward(
         d_x = backend.combine(d_x, row_indx, None)
     elif d_x is not None and gather_indx is not None:
         d_x = backend.sum_into_sources(d_x, gather_indx, x.shape[0])
-    return [gradient for gradient in (d_x, *others) if gradient is not None]
+    return present((d_x, *others))
 
 
 _DIFFERENTIABLE = "x", "w", "bias"
@@ -79,8 +79,7 @@ def _invariant_linear_fake(x: Tensor, w: Tensor) -> Tensor:
 
 def _linear_backward(grad: Tensor, needs: list[bool], x: Tensor, w: Tensor) -> list[Tensor]:
     need_x, need_w, need_bias = needs
-    gradients = grad @ w if need_x else None, grad.T @ x if need_w else None, grad.sum(0) if need_bias else None
-    return [gradient for gradient in gradients if gradient is not None]
+    return present((grad @ w if need_x else None, grad.T @ x if need_w else None, grad.sum(0) if need_bias else None))
 
 
 _LINEAR_BACKWARD = Backward(_linear_backward, _DIFFERENTIABLE, run=_linear_backward)

@@ -9,6 +9,7 @@ from .._core.dispatch import can_skip_operator
 from .._core.gates import Gate
 from ..weights import Projection, check_packing, flatten_packing, rebuild
 from . import flops
+from .autograd import present
 from .backend import backend_for
 from .experts import must_save
 from .registration import define, define_backward
@@ -35,9 +36,10 @@ def _sorted_experts_fake(
 
 
 def _sorted_experts_backward(
-    grad: Tensor, needs: list[bool],
+    grad: Tensor,
     x: Tensor, w_up: Tensor, w_down: Tensor, b_up: Tensor | None, b_down: Tensor | None, counts: Tensor, pre: Tensor,
     activation: str, alpha: float, limit: float,
+    needs: list[bool],
     up_scales: Tensor | None = None, up_zero_points: Tensor | None = None, up_scheme: str = "dense",
     down_scales: Tensor | None = None, down_zero_points: Tensor | None = None, down_scheme: str = "dense",
 ) -> list[Tensor]:  # fmt: skip
@@ -45,7 +47,7 @@ def _sorted_experts_backward(
     down = rebuild(w_down, b_down, down_scales, down_zero_points, down_scheme)
     gate = Gate(activation, alpha, limit)
     arguments = grad.contiguous(), x.contiguous(), counts, up, down, pre.contiguous(), gate, tuple(needs)
-    return [gradient for gradient in backend_for(x).sorted_experts_backward(*arguments) if gradient is not None]
+    return present(backend_for(x).sorted_experts_backward(*arguments))
 
 
 _BACKWARD = define_backward(

@@ -139,10 +139,13 @@ def define_backward(
     fake: Callable[..., Tensor] | None = None,
     flops: Callable[..., int] | None = None,
 ) -> Backward:
-    """Register a backward pass as an operator too: Inductor's cache does not notice a change in a Python function.
+    """Register a backward pass as an operator too, whose schema may also only gain trailing arguments with defaults.
 
-    Nothing stored names it, so its schema may change. It needs a `fake` only if it takes no `needs`. Otherwise the
-    gradient of a stack of matrices has the stack's strides, and any other is dense.
+    Inductor's cache on disk keeps a compiled backward pass under the key of the forward graph, across our releases. So
+    it would miss a change in a Python function, and it calls this operator as an older release did.
+
+    It needs a `fake` only if it takes no `needs`. Otherwise the gradient of a stack of matrices has the stack's
+    strides, and any other is dense.
     """
 
     def like_the_inputs(needs: list[bool], **arguments: Tensor) -> list[Tensor]:

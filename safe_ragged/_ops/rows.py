@@ -17,8 +17,8 @@ def _combine_fake(rows: Tensor, weights: Tensor) -> Tensor:
 
 
 def _combine_backward(
-    grad: Tensor, needs: list[bool],
-    rows: Tensor, weights: Tensor, scatter_indx: Tensor, gather_indx: Tensor, row_indx: Tensor,
+    grad: Tensor, rows: Tensor, weights: Tensor, scatter_indx: Tensor, gather_indx: Tensor, row_indx: Tensor,
+    needs: list[bool],
 ) -> list[Tensor]:  # fmt: skip
     backend, grad = backend_for(rows), grad.contiguous()  # other strides, as after `sum`, would compile other kernels
     (need_rows, need_weights), gradients = needs, []

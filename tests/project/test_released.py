@@ -103,6 +103,13 @@ def test_forward_operators_gain_only_trailing_arguments_with_defaults(release):
         assert extends(new, old), f"{new} was {old}"
 
 
+def test_backward_operators_take_the_calls_in_inductors_cache():
+    """Its key is the forward graph, so after an upgrade it runs the backward graph that the last release compiled."""
+    for old in map(parse_schema, json.loads((DATA / "release_9d6fde9" / "backward_schemas.json").read_text())):
+        new = getattr(torch.ops.safe_ragged, old.name.removeprefix("safe_ragged::")).default._schema
+        assert extends(new, old), f"{new} was {old}"
+
+
 @pytest.mark.parametrize("release", RELEASES)
 def test_exported_programs_keep_their_types(release):
     assert set(RELEASES[release]["types"]) <= set(SERIALIZED_TYPE_TO_PYTHON_TYPE)
