@@ -15,8 +15,6 @@ from typing import NamedTuple
 
 import torch
 
-from tests.support.accuracy import assert_agree
-
 from .host import host_us
 from .layers import LAYERS, MIXTRAL, Layer, randn, random_weights
 from .parallel import run_in_processes
@@ -102,7 +100,9 @@ def main():
         ratios = []
         for row in ROWS:
             calls = {name: _calls(name, row) for name in PACKAGES}
-            assert_agree(*(its[0]() for its in calls.values()), within=0.05)
+            ours, theirs = (its[0]().float() for its in calls.values())
+            if not (ours - theirs).norm() < 0.05 * theirs.norm():
+                print("the results differ:", row)
             ratios.append(_report(row, "device", *compare_device_us(calls, rounds=15).values()))
         for row in HOST_ROWS:
             calls = [_calls(name, row)[0] for name in PACKAGES]

@@ -62,6 +62,7 @@ def loop(ids, activation=oracle.swiglu, sides=(True, True)):
         (torch.bfloat16, "ungated_callable", (5, 16), 20),
     ],
 )
+@pytest.mark.cpu  # on a GPU, tests/fuzz has these
 def test_values_and_gradients(target, dtype, activation, ranks, n_tokens):
     """Some slots are dropped, and the last expert is idle."""
     ids = torch.randint(-1, 3, (n_tokens, 2), device=target.device)

@@ -18,6 +18,7 @@ from tests.support.poison import poisoned_memory
 @pytest.mark.sanitize
 @pytest.mark.parametrize("name", ACTIVATIONS)
 @pytest.mark.parametrize(("dtype", "hidden", "inner"), [(torch.bfloat16, 72, 40), (torch.float32, 45, 35)])
+@pytest.mark.cpu  # on a GPU, tests/fuzz has these
 def test_activations(target, name, dtype, hidden, inner):
     ids = torch.randint(-1, 5, (40, 3), device=target.device)
     inputs = layer_inputs(target.device, dtype, 40, 3, 4, hidden, inner, gated=name != "ungated_callable")

@@ -6,15 +6,19 @@ search    Run the cases of one seed after another, on the GPU or else on the PyT
 """
 
 import argparse
+import faulthandler
 import itertools
 import multiprocessing
 import os
+import pickle
 import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import torch
 
+from safe_ragged.kernels.gemm import KERNELS
 from safe_ragged.kernels.runtime import hardware
 from tests.support.ahead_of_time import compile_only
 from tests.support.machine_code import listing, unwritten_reads
@@ -22,11 +26,9 @@ from tests.support.products import HOPPER, on_hardware, watching
 
 from . import check, running
 from .cases import draw
-from .coverage import cover, hardware_for, unfilled_tensors
+from .coverage import cover, hardware_for, paths, unfilled_tensors
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-# Cases with the tiles that they choose themselves, beside those that the coverage needs.
-N_UNAIMED = 32
 
 
 def _own_hardware():
@@ -46,17 +48,34 @@ def _compile(case):
 
 
 def _attempt(action, case):
+    """A kernel that hangs ends the process, and with it the run. An illegal access leaves it without a GPU."""
+    faulthandler.dump_traceback_later(300 if action == "compile" else 100, exit=True)
     try:
         return _compile(case) if action == "compile" else running.run(case, DEVICE)
-    except Exception:
+    except Exception as error:
+        if "CUDA" in str(error):
+            print(case, error, sep="\n    ", flush=True)
+            os._exit(1)
         return [traceback.format_exc(-4)[-1500:]], set()
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _plan(seed):
+    own = _own_hardware()
+    cases, targets = cover(own, seed)
+    if own.table == "sm90" and (unmet := {kernel.name for kernel in KERNELS} - {name for name, _, _ in targets}):
+        raise SystemExit(f"no case takes {', '.join(unmet)}")
+    return [*cases, *paths(own, seed)], targets
 
 
 def _batches(arguments):
     """Yield lists of cases, each with what it must reach."""
     if arguments.action != "search":
-        cases, targets = cover(_own_hardware(), arguments.seed)
-        yield [*cases, *map(draw, range(arguments.seed, arguments.seed + N_UNAIMED))], targets
+        plan = pickle.loads(arguments.load.read_bytes()) if arguments.load else _plan(arguments.seed)
+        if arguments.save:
+            arguments.save.write_bytes(pickle.dumps(plan))
+        yield plan
         return
     end = time.monotonic() + arguments.seconds
     for first in itertools.count(arguments.seed, size := 4 * arguments.jobs):
@@ -73,6 +92,8 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="the first one")
     parser.add_argument("--seconds", type=float, default=60, help="how long to search")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="the number of processes")
+    parser.add_argument("--save", type=Path, help="write the cases to this file, since finding them takes a while")
+    parser.add_argument("--load", type=Path, help="take them from such a file")
     arguments = parser.parse_args()
     if arguments.action == "cover" and DEVICE == "cpu":
         parser.error("cover needs a GPU")

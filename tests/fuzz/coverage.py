@@ -88,6 +88,23 @@ def _aimed(case, products, missing):
     return dataclasses.replace(case, tiles=tuple(chosen)), reached
 
 
+def paths(own=HOPPER, first_seed=0):
+    """A case, with its own tiles, for each way into or out of Hopper's packed kernels, which hand rows to each other."""
+    found = {}
+    for case in map(draw, range(first_seed, first_seed + 3 * N_SEEDS)):
+        if (case.up, case.down) != ("dense", "dense") and not any(case.ranks):
+            kernels = tuple(
+                product.kernel for product in products_of(case, own)[: 1 + (case.function != "ragged_matmul")]
+            )
+            if any(name.startswith(("Hopper 4-bit", "Hopper FP8")) for name in kernels):
+                # Beside itself a kernel has an epilogue for each kind of gate, and one for training.
+                epilogue = (
+                    "training" if case.trained else {"clamped": "interleaved", "relu2": "none"}.get(case.activation)
+                )
+                found.setdefault((case.function, kernels, kernels[1:] == kernels[:1] and epilogue), case)
+    return list(found.values())
+
+
 def cover(own=HOPPER, first_seed=0):
     """Return the cases, and all that they must reach on that hardware."""
     rng = random.Random(first_seed)

@@ -1,5 +1,7 @@
 """Run one case on poisoned memory, and tell what is wrong and what it reached."""
 
+import os
+
 import torch
 
 from safe_ragged.kernels.runtime import hardware
@@ -9,6 +11,8 @@ from tests.support.products import on_hardware, watching
 from . import check
 from .cases import slice_sizes, tensors_of
 from .coverage import hardware_for, reached_by
+
+SHORTCUTS = os.environ.get("SAFE_RAGGED_SHORTCUTS") != "0"
 
 
 def _poison_the_cache():
@@ -26,8 +30,10 @@ def run(case, device, own=None):
         faults = check.faults(case, tensors, results)
         if device == "cuda":
             _poison_the_cache()
-            with watching(case.tiles):
+            with watching(case.tiles) as planned_again:
                 again = check.ours(case, tensors)
             faults += [f"{name} differs in a replay" for name in results if not torch.equal(results[name], again[name])]
+            if planned_again and SHORTCUTS:
+                faults.append("the second call was not replayed")
     sizes = slice_sizes(case).tolist()
     return faults, {target for product in products for target in reached_by(product, product.tiles, sizes)}

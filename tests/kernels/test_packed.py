@@ -37,6 +37,7 @@ def _portable_and_unplanned(monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.cpu  # on a GPU, tests/fuzz has these
 def test_the_layer_by_the_rows_in_an_average_slice(kernels, name, activation, dtype, rows):
     """Some slots are dropped, expert 0 is idle, and no width is a multiple of a tile."""
     ids = kernels.tensor([1, 1, -1, 1])[torch.rand(rows // 2, 4).argsort()]
