@@ -20,6 +20,7 @@ from .cases import SCHEMES, draw, slice_sizes, tensors_of
 # So many seeds meet each kernel with each set of tiles. `test_fuzz` fails if they miss a kernel or a tuned tile.
 N_SEEDS = 700
 _OUTPUTS = 384  # whole blocks in every scheme
+_PAIRINGS = {"clamped": "interleaved", "relu2": "none"}
 
 
 def hardware_for(case, own):
@@ -89,7 +90,7 @@ def _aimed(case, products, missing):
 
 
 def paths(own=HOPPER, first_seed=0):
-    """A case, with its own tiles, for each way into or out of Hopper's packed kernels, which hand rows to each other."""
+    """A case, with its own tiles, for each way into, between and out of Hopper's packed kernels."""
     found = {}
     for case in map(draw, range(first_seed, first_seed + 3 * N_SEEDS)):
         if (case.up, case.down) != ("dense", "dense") and not any(case.ranks):
@@ -97,10 +98,8 @@ def paths(own=HOPPER, first_seed=0):
                 product.kernel for product in products_of(case, own)[: 1 + (case.function != "ragged_matmul")]
             )
             if any(name.startswith(("Hopper 4-bit", "Hopper FP8")) for name in kernels):
-                # Beside itself a kernel has an epilogue for each kind of gate, and one for training.
-                epilogue = (
-                    "training" if case.trained else {"clamped": "interleaved", "relu2": "none"}.get(case.activation)
-                )
+                # Beside itself, a kernel has an epilogue for each kind of gate, and one for training.
+                epilogue = "training" if case.trained else _PAIRINGS.get(case.activation)
                 found.setdefault((case.function, kernels, kernels[1:] == kernels[:1] and epilogue), case)
     return list(found.values())
 
