@@ -33,6 +33,7 @@ def sorted_experts(
     Returns:
         `[rows, hidden]`. Rows after the counts' sum are zeros, and reach no gradient even if they are NaN.
 
+    >>> import torch
     >>> x, w_up, w_down = torch.ones(4, 1), torch.ones(2, 1, 1), torch.tensor([[[10.0]], [[20.0]]])
     >>> sorted_experts(x, torch.tensor([1, 2]), w_up, w_down, activation=torch.relu).tolist()
     [[10.0], [20.0], [20.0], [0.0]]
