@@ -53,7 +53,7 @@ def test_the_environment_forces_a_back_end(device, value, prefix, expected):
     code = "import torch; from safe_ragged._ops.backend import backend_for\n"
     code += f"print(backend_for(torch.empty(1, device={device!r})).NAME)"
     result = python(prefix + code, SAFE_RAGGED_BACKEND=value)
-    assert (result.stdout or result.stderr).strip().endswith(expected)
+    assert (result.stdout or result.stderr).splitlines()[-1].split("Error: ")[-1].startswith(expected)
 
 
 def test_the_command_runs_on_the_real_counts(device, capsys):
