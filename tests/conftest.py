@@ -1,9 +1,14 @@
+# ruff: noqa: E402
 import gc
 import importlib.util
 import os
 import tempfile
 from dataclasses import dataclass
 from typing import Any
+
+# A graph cached from other code would hide a change. Importing the library would fix PyTorch's default folder.
+_cache = tempfile.TemporaryDirectory(prefix="safe_ragged_inductor_", ignore_cleanup_errors=True)
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", _cache.name)
 
 import hypothesis
 import pytest
@@ -15,9 +20,6 @@ from tests.support.upstream import load_upstream
 
 HAS_GPU = torch.cuda.is_available()
 
-# A graph cached from other code would hide a change.
-_cache = tempfile.TemporaryDirectory(prefix="safe_ragged_inductor_", ignore_cleanup_errors=True)
-os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", _cache.name)
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
