@@ -153,15 +153,19 @@ class MoE(QuantizableExperts):
 
         On a sharded layer it resets those too, and all ranks must call it. They may be seeded in any way.
         """
-        for fan_in, parameters in ((self.hidden, (self.w_up, self.b_up)), (self.inner, (self.w_down, self.b_down))):
-            for parameter in parameters:
-                if isinstance(parameter, Tensor):
-                    draw_uniform(parameter, fan_in**-0.5)
+        for name in ("w_up", "b_up", "w_down", "b_down", "choice_bias"):
+            self._reset(name)
         for child in self.children():
             if isinstance(child, nn.Linear) and is_sharded(child.weight):
                 reset_linear(child)
-        if self.choice_bias is not None:
-            nn.init.zeros_(self.choice_bias)  # transformers makes `nn.init` spare what it has loaded
+
+    def _reset(self, name: str) -> None:
+        if not isinstance(tensor := getattr(self, name), Tensor):
+            return
+        if name == "choice_bias":
+            nn.init.zeros_(tensor)  # transformers makes `nn.init` spare what it has loaded
+        elif name in ("w_up", "b_up", "w_down", "b_down"):
+            draw_uniform(tensor, (self.hidden if name.endswith("up") else self.inner) ** -0.5)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MoE:
         """Keep `choice_bias` in float32 through `.to(dtype)`: its small updates would be lost in 16 bits."""

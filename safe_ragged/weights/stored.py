@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -25,6 +26,11 @@ def without_cast(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
 
+def _is_left_empty(value: object) -> bool:
+    """For a `__setattr__`: whether `from_pretrained` is setting `torch.empty`, since the checkpoint has no values."""
+    return isinstance(value, Tensor) and sys._getframe(2).f_code.co_name == "_load_parameter_into_model"
+
+
 class StoredWeights(nn.Module, QuantizedWeights):
     """`QuantizedWeights` whose tensors are buffers. The `state_dict` has their `Label` too."""
 
@@ -40,6 +46,11 @@ class StoredWeights(nn.Module, QuantizedWeights):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._buffers.setdefault("factors", None)  # older pickles have none
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if _is_left_empty(value):
+            value._is_left_empty = True
+        super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> StoredWeights:
         return super()._apply(lambda tensor: without_cast(fn, tensor), recurse)
@@ -102,6 +113,12 @@ class QuantizableExperts(nn.Module):
         elif name == "_is_hf_initialized" and value:
             self._check_filled_by_transformers()
         super().__setattr__(name, value)
+        if _is_left_empty(value):  # the model's `_init_weights` comes later, and may not know this layer
+            self._reset(name)
+
+    def _reset(self, name: str) -> None:
+        """Give one of the module's own tensors its first values."""
+        raise NotImplementedError
 
     def _check_filled_by_transformers(self) -> None:
         """`from_pretrained` marks each tensor that it read, leaves the others empty, and at last marks the module."""
@@ -114,6 +131,11 @@ class QuantizableExperts(nn.Module):
             raise ValueError(
                 f"checkpoint: expected all of a {type(self).__name__}'s tensors or none, got one without "
                 f"{', '.join(missing)}. If it was saved quantised, quantise it in the same way in the model's __init__"
+            )
+        if packed := [key for key in missing if hasattr(tensors[key], "_is_left_empty")]:
+            raise ValueError(
+                f"checkpoint: expected {packed[0]} of a quantised {type(self).__name__}, got none. "
+                "Quantise a new layer after the load, and not in the model's __init__"
             )
 
     def _rewrites_keys(self) -> bool:

@@ -145,6 +145,33 @@ def test_a_model_of_ones_own_in_transformers(tmp_path):
     assert narrow.b_up.dtype == torch.bfloat16 and torch.equal(narrow.choice_bias, source.layer.choice_bias)
 
 
+def test_a_layer_that_a_checkpoint_of_transformers_lacks_is_drawn_or_refused(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.PretrainedConfig
+
+        def __init__(self, config, name=None):
+            super().__init__(config)
+            self.first, self.layer = torch.nn.Linear(2, 2), name and make(name)
+            self.post_init()
+
+    class WithItsOwnInitialisation(Model):
+        def _init_weights(self, module):
+            if isinstance(module, MoE):
+                module.w_up.data.fill_(3)
+
+    Model(transformers.PretrainedConfig()).save_pretrained(tmp_path)
+    layer = Model.from_pretrained(tmp_path, "dense").layer
+    for name, parameter in layer.named_parameters(recurse=False):
+        bound = (64 if "up" in name else 32) ** -0.5
+        assert parameter.abs().max() <= bound and bound / 2 < parameter.std(), name
+    assert not layer.choice_bias.any()
+    assert (WithItsOwnInitialisation.from_pretrained(tmp_path, "dense").layer.w_up == 3).all()
+    with pytest.raises(ValueError, match=r"checkpoint: expected w_up\.values of a quantised MoE"):
+        Model.from_pretrained(tmp_path, "int4")
+
+
 def test_a_choice_bias_that_accelerate_rounded_is_refused_until_it_is_loaded_again(tmp_path):
     accelerate = pytest.importorskip("accelerate")
     source, layer = make("dense"), make("dense")
