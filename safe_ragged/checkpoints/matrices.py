@@ -13,7 +13,8 @@ from .headers import Header
 from .names import Group, Role
 
 _E8M0 = (torch.uint8, torch.float8_e8m0fnu)
-_SCALE_DTYPES = {"fp8": (*FLOATS, *_E8M0), "mxfp4": _E8M0, "nvfp4": (torch.float8_e4m3fn,)}
+SCALE_DTYPES = {"fp8": (*FLOATS, *_E8M0), "mxfp4": _E8M0, "nvfp4": (torch.float8_e4m3fn,)}
+FP4_FORMATS = {(1, 16): "nvfp4", (1, 32): "mxfp4"}
 _DENSE = Scheme("", "float", 16, (0, 0))
 
 
@@ -68,6 +69,11 @@ def blocks_in(size: int, block: int) -> int:
     return -(-size // block)
 
 
+def block_for(scheme: Scheme, n_out: int, n_in: int) -> tuple[int, int]:
+    height, width = scheme.block
+    return height or n_out, (min(width, n_in) if scheme.kind == "int" else width) or n_in
+
+
 def _format(scheme: Scheme, key: str, values: Header) -> str | None:
     """The format that such values have under the scheme, if they can have it at all."""
     if key.endswith(".qweight") != (scheme.layout != "plain"):
@@ -79,7 +85,7 @@ def _format(scheme: Scheme, key: str, values: Header) -> str | None:
     if scheme.bits == 8:
         return "fp8" if values.dtype == torch.float8_e4m3fn else None
     is_bytes = values.dtype in (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
-    return {(1, 16): "nvfp4", (1, 32): "mxfp4"}.get(scheme.block) if is_bytes else None
+    return FP4_FORMATS.get(scheme.block) if is_bytes else None
 
 
 def _shape(scheme: Scheme, key: str, values: Header) -> tuple[int, ...]:
@@ -127,14 +133,13 @@ def _grid_shapes(matrix: Matrix, lead: tuple[int, ...]) -> list[tuple[int, ...]]
 def _fit(name: str, keys: dict[Role, str], headers: dict[Role, Header], scheme: Scheme, format: str) -> Matrix:
     """Check the values and the scales, which tell one scheme from another."""
     *lead, n_out, n_in = _shape(scheme, keys["values"], headers["values"])
-    height = scheme.block[0] or n_out
+    height, width = block_for(scheme, n_out, n_in)
     if lead and not scheme.block[0] and "scales" in headers and headers["scales"].shape[1:2] == (2,):
         height = blocks_in(n_out, 2)  # one scale for the gate, and one for the linear half
-    width = min(scheme.block[1], n_in) if scheme.kind == "int" else scheme.block[1]
-    matrix = Matrix(name, keys, headers, scheme, format, (lead[0] if lead else 1, n_out, n_in), (height, width or n_in))
+    matrix = Matrix(name, keys, headers, scheme, format, (lead[0] if lead else 1, n_out, n_in), (height, width))
     if n_in % (step := width if format.endswith("fp4") else 8 if scheme.layout == "awq" else 1):
         raise ValueError(f"{keys['values']}: expected a multiple of {step} inputs for {format}, got {n_in}")
-    _require(matrix, "scales", _SCALE_DTYPES.get(format, FLOATS), _grid_shapes(matrix, tuple(lead)))
+    _require(matrix, "scales", SCALE_DTYPES.get(format, FLOATS), _grid_shapes(matrix, tuple(lead)))
     return matrix
 
 

@@ -14,6 +14,8 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from ..checkpoints import Group, Header, Matrix, Recipe, Stack, dense_matrix, find_matrices, is_quantized_dtype, resolve
 from ..checkpoints.names import OF_ONE_EXPERT
 from .experts import is_experts, up_name
+from .own_state import own_stack
+from .packed import ENDINGS
 
 _STACKING = (["MergeModulelist(0)"], ["MergeModulelist(0)", "Concatenate(1)"])
 OF_FUSED_EXPERTS: tuple[list[str], ...] = ([], ["Transpose()"], ["Concatenate(1)"], ["Interleave(1)"])
@@ -159,6 +161,19 @@ class _Placer:
         else:
             self.placement.loose[group.dense_key] = matrix
 
+    def place_own(self, file_key: str) -> None:
+        """If the matrix with this key comes from a packed model's `state_dict`."""
+        module, name = self._owner(key := self.renamer.with_prefix(file_key))
+        if self._is_of_experts(key):
+            shape = matrix_shape(module, name)
+        elif isinstance(module, nn.Linear) and name == "weight" and key not in self.tied:
+            shape = 1, module.out_features, module.in_features
+        else:
+            return
+        stack = own_stack(module, file_key, shape, self.headers, self.recipe)
+        if stack is not None and (is_experts(module) or _can_be_packed(module, stack)):
+            self.placement.stacks[key] = stack
+
     def place(self, name: str, group: Group | None) -> None:
         dense_key = group.dense_key if group else f"{name}.weight"
         target = self.renamer.target(dense_key)
@@ -206,12 +221,16 @@ def _can_be_packed(module: Any, stack: Stack) -> bool:
 def place(model: Any, conversions: Sequence[Any], headers: Mapping[str, Header], recipe: Recipe) -> Placement:
     """Place every quantised matrix that the dense `model` has, and the dense ones of single experts."""
     placer = _Placer(model, conversions, headers, recipe)
+    for key in headers:
+        if key.endswith(ENDINGS["values"]):
+            placer.place_own(key.removesuffix(ENDINGS["values"]))
+    own = {key for stack in placer.placement.stacks.values() for key in stack.first.keys.values()}
     groups: dict[str, Group | None] = {
         key.removesuffix(".weight"): None
         for key, header in headers.items()
         if len(header.shape) == 2 and OF_ONE_EXPERT.fullmatch(key)
     }
-    groups |= {group.name: group for group in find_matrices(headers)}
+    groups |= {group.name: group for group in find_matrices({k: h for k, h in headers.items() if k not in own})}
     for name in sorted(groups, key=dot_natural_key):
         placer.place(name, groups[name])
     for key in placer.found:

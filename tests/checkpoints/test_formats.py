@@ -114,6 +114,28 @@ def test_a_layout(case, tmp_path):
         assert_same({"logits": expanded(ids).logits}, {"logits": expected})
 
 
+@pytest.mark.parametrize("case", CASES)
+@torch.no_grad()
+def test_a_packed_models_own_state_dict_is_a_checkpoint(case, tmp_path):
+    formats, settings, _ = CASES[case]
+    dense, ids = p.write(tmp_path, formats, **settings), token_ids()
+    model = load(tmp_path)
+    again = type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict())
+    again.save_pretrained(tmp_path / "saved")
+    for each in (again, load(tmp_path / "saved")):
+        assert torch.equal(each(ids).logits, model(ids).logits)
+    expanded = load(tmp_path / "saved", quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
+    assert_same(dict(expanded.state_dict()), dict(dense.state_dict()))
+
+
+def test_a_state_dict_whose_bytes_fit_two_schemes_is_refused(tmp_path):
+    """Groups of 16 with 16-bit scales take as many bytes as groups of 32 with 32-bit ones."""
+    p.write(tmp_path, {"self_attn.*proj$": p.packed_int(4, 32), p.LINEAR: p.packed_int(4, 16)})
+    model = load(tmp_path)
+    with pytest.raises(ValueError, match=r"experts\.\w+_scale: expected bytes that fit one scheme"):
+        type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_a_gpu_repacks_a_layout_as_the_cpu_does(case, tmp_path):
