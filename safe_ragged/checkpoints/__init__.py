@@ -4,7 +4,7 @@ The files decide. `find_matrices` groups their tensors by name, `resolve` tells 
 dtypes and holds it against the config's `Recipe`, and a `Stack` joins the matrices of a layer's experts.
 """
 
-from .config import Recipe, Scheme, is_readable, read_recipe, sidecar_config
+from .config import SIDECAR, Recipe, Scheme, is_readable, read_recipe, read_sidecar
 from .headers import FileTensor, Header, header_of, open_tensors, read_headers
 from .layouts import Fetch
 from .matrices import Matrix, dense_matrix, resolve
@@ -13,6 +13,7 @@ from .packing import Packing
 from .stacks import Stack
 
 __all__ = [
+    "SIDECAR",
     "Fetch",
     "FileTensor",
     "Group",
@@ -32,6 +33,6 @@ __all__ = [
     "open_tensors",
     "read_headers",
     "read_recipe",
+    "read_sidecar",
     "resolve",
-    "sidecar_config",
 ]

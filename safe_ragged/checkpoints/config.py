@@ -241,7 +241,9 @@ def read_recipe(fields: Fields) -> Recipe:
         raise ValueError(f"quantization_config: expected the fields of {_method(fields)}, got {error!r}") from error
 
 
-def sidecar_config(folder: str | os.PathLike[str]) -> Fields | None:
-    """Older releases of ModelOpt describe a checkpoint only in a file of their own."""
-    path = Path(folder, "hf_quant_config.json")
-    return {"quant_method": "modelopt", **json.loads(path.read_text())} if path.is_file() else None
+SIDECAR = "hf_quant_config.json"
+"""Older releases of ModelOpt describe a checkpoint only in this file."""
+
+
+def read_sidecar(path: str | os.PathLike[str]) -> Fields:
+    return {"quant_method": "modelopt", **json.loads(Path(path).read_text())}

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from .config import Fields, Recipe, read_recipe, sidecar_config
+from .config import SIDECAR, Fields, Recipe, read_recipe, read_sidecar
 from .headers import Header, parse_header, read_headers
 from .matrices import Matrix, dense_matrix, resolve
 from .names import OF_ONE_EXPERT, Group, find_matrices, looks_quantized
@@ -60,8 +60,8 @@ def read_checkpoint(folder: str | os.PathLike[str]) -> Checkpoint:
     if not Path(folder, files[0]).exists() and (index := Path(folder, "model.safetensors.index.json")).exists():
         files = sorted(set(_read_json(index).get("weight_map", {}).values()))
     headers = {key: header for file in files for key, header in read_headers(Path(folder, file)).items()}
-    if not Checkpoint(config, headers).field("quantization_config") and (sidecar := sidecar_config(folder)):
-        config = {**config, "quantization_config": sidecar}
+    if not Checkpoint(config, headers).field("quantization_config") and Path(folder, SIDECAR).is_file():
+        config = {**config, "quantization_config": read_sidecar(Path(folder, SIDECAR))}
     return Checkpoint(config, headers)
 
 
@@ -70,6 +70,9 @@ def fetch_checkpoint(name: str) -> Checkpoint:
     import huggingface_hub
 
     config = _read_json(Path(huggingface_hub.hf_hub_download(name, "config.json")))
+    if not Checkpoint(config, {}).field("quantization_config"):
+        with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
+            config = {**config, "quantization_config": read_sidecar(huggingface_hub.hf_hub_download(name, SIDECAR))}
     files = huggingface_hub.get_safetensors_metadata(name).files_metadata.values()
     entries = (entry for file in files for entry in file.tensors.items())
     return Checkpoint(config, {key: parse_header(key, entry.shape, entry.dtype) for key, entry in entries})

@@ -59,10 +59,7 @@ def _lost_config(model: Any) -> str:
         return ""
     if hasattr(model.config, "quantization_config"):
         return " The quantization_config is None: passing that to an Auto class erases the checkpoint's own."
-    return (
-        " The config has no quantization_config. If the checkpoint has ModelOpt's hf_quant_config.json instead, "
-        "download it, and give an Auto class the folder."
-    )
+    return " The config has no quantization_config."
 
 
 def check_keys(model: Any, missing: Collection[str], unexpected: Collection[str], is_quantized: bool) -> None:

@@ -47,7 +47,7 @@ class _Unpacked(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+        if func == Tensor.data.__set__ or (func is Tensor.__setitem__ and isinstance(args[0], cls)):  # type: ignore[attr-defined]
             raise _cannot_write()
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})

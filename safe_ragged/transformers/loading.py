@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, core_model_loading, modeling_utils
 from transformers.quantizers import AutoHfQuantizer
+from transformers.utils import cached_file
 
-from ..checkpoints import is_readable, read_recipe, sidecar_config
+from ..checkpoints import SIDECAR, is_readable, read_recipe, read_sidecar
 from . import audit, saving
+from .callers import caller_locals
 from .experts import NAME, is_experts
 from .on_load import ExpertsQuantizer, QuantizeExperts
 from .quantizer import Deferred, PackedQuantizer, SavedConfig, headers_of, tensors_in
@@ -28,11 +30,21 @@ def _dequantize(config: Any) -> dict[str, bool]:
     return {"dequantize": True} if getattr(config, "dequantize", False) else {}
 
 
+def _sidecar() -> Mapping[str, Any] | None:
+    """That of the folder or the repository which `from_pretrained` is reading."""
+    load = caller_locals(modeling_utils.__name__, "download_kwargs")
+    if (source := load.get("pretrained_model_name_or_path")) is None or os.path.isfile(source):
+        return None
+    # With the commit, which transformers 5.17 keeps apart, the cache remembers that there is no such file.
+    options = load.get("download_kwargs_with_commit", load["download_kwargs"])
+    quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    return read_sidecar(path) if (path := cached_file(source, SIDECAR, **options, **quiet)) else None
+
+
 def _saved_fields(config: Any) -> Mapping[str, Any]:
     text_config = config.get_text_config(decoder=True)
     saved = getattr(config, "quantization_config", None) or getattr(text_config, "quantization_config", None)
-    is_local = os.path.isdir(config.name_or_path)
-    return _fields(saved or (sidecar_config(config.name_or_path) if is_local else None))
+    return _fields(saved or _sidecar())
 
 
 def get_hf_quantizer(config: Any, quantization_config: Any, device_map: Any, *others: Any, **options: Any) -> Any:

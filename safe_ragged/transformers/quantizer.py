@@ -18,6 +18,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..checkpoints import Fetch, FileTensor, Header, Stack, header_of, is_cache_scale, open_tensors, read_recipe
+from .callers import caller_locals
 from .experts import NAME, is_experts, require_our_experts
 from .linear import PackedLinear
 from .packed import ENDINGS, pack, packed_weights, packings, stored
@@ -167,7 +168,11 @@ class PackedQuantizer(HfQuantizer):
         vars(model.config.get_text_config(decoder=True)).pop("quantization_config", None)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
-        return None if getattr(model, "_hf_peft_config_loaded", False) else file_tensors(model, self.remainder), {}
+        # The result replaces the `state_dict` that `save_pretrained` was given, such as one gathered from shards.
+        state = caller_locals("transformers.modeling_utils", "save_directory").get("state_dict")
+        if getattr(model, "_hf_peft_config_loaded", False):
+            return state, {}
+        return file_tensors(model, model.state_dict() if state is None else state, self.remainder), {}
 
     def _dequantize(self, model: Any, dtype: torch.dtype | str) -> Any:
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # `save_pretrained` leaves it a string

@@ -59,24 +59,32 @@ def _moved(file_key: str, loaded_as: str, path: str) -> str:
     return "".join(pieces)
 
 
-def file_tensors(model: Any, remainder: Remainder) -> dict[str, Tensor]:
+def file_tensors(model: Any, state_dict: Mapping[str, Tensor], remainder: Remainder) -> dict[str, Tensor]:
     """The `state_dict`, in which those matrices that we have read are as the file had them, on the host."""
-    state, ours = model.state_dict(), dict(remainder.of_cache)
+    state, ours = dict(state_dict), dict(remainder.of_cache)
 
     def take(key: str) -> Tensor:
-        tensor = state.pop(key)
+        if (tensor := state.pop(key, None)) is None:
+            raise ValueError(f"state_dict: expected all of a matrix's tensors or none, got no {key}")
         if hasattr(tensor, "full_tensor"):
-            raise ValueError(f"{key}: expected a plain tensor to save, got a shard. Use torch.distributed.checkpoint.")
+            raise ValueError(f"{key}: expected a plain tensor to save, got a shard. Pass a full state_dict.")
         return load_offloaded_parameter(model, key) if tensor.is_meta else tensor
 
     for path, module in model.named_modules():
         for name, stack in getattr(module, "_stacks", {}).items():
             key = f"{path}.{name}"
-            tensors: dict[Role, Tensor]
-            if packing := packings(module).get(name):
+            packing, tensors = packings(module).get(name), dict[Role, Tensor]()
+            if not any(key + ending in state for ending in ("", *ENDINGS.values())):
+                continue
+            if packing:
                 tensors = {role: typed(module, h, take(key + ENDINGS[role])) for role, h in packing.headers.items()}
             else:
                 tensors = {"values": take(key).mT if module.is_transposed else take(key)}
+            if (count := len(tensors["values"])) != stack.shape[0]:
+                raise ValueError(
+                    f"{key}: expected the {stack.shape[0]} experts that were loaded, got {count}. "
+                    "Call model.dequantize() before you add or remove experts."
+                )
             if is_experts(module) and module.has_bias and "bias" in stack.first.keys:
                 tensors["bias"] = take(f"{key}_bias")
             idle = [(k, remainder.of_matrices.get(k)) for matrix in stack.matrices for k in matrix.keys.values()]

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import functools
-import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from .callers import caller_locals
 from .experts import NAME
 
 
 def _trainer_arguments() -> Mapping[str, Any]:
     """Those of the trainer's constructor, if one is running. TRL does not tell its loader what the model is for."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_globals.get("__name__", "").startswith("trl.") and "peft_config" in frame.f_locals:
-            return frame.f_locals
-    return {}
+    return caller_locals("trl.", "peft_config")
 
 
 def is_preparing_for_vllm() -> bool:

@@ -65,10 +65,13 @@ def test_files_that_are_missing_or_cut_short(tmp_path, capsys, monkeypatch):
         assert main(["inspect", str(tmp_path)]) == status and text in capsys.readouterr().out
 
 
-def test_a_model_on_the_hub_is_not_downloaded(monkeypatch, capsys):
+def test_a_model_on_the_hub_is_not_downloaded(monkeypatch, capsys, tmp_path):
     hub, path = pytest.importorskip("huggingface_hub"), PUBLISHED / "qwen3-modelopt_nvfp4"
     files = {"model.safetensors": hub.parse_local_safetensors_file_metadata(path / "model.safetensors")}
-    monkeypatch.setattr(hub, "hf_hub_download", lambda name, file: {"config.json": path / file}[file])
+    config = json.loads((path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
+    small = {"config.json": tmp_path / "config.json", "hf_quant_config.json": path / "hf_quant_config.json"}
+    monkeypatch.setattr(hub, "hf_hub_download", lambda name, file: small[file])
     monkeypatch.setattr(hub, "get_safetensors_metadata", lambda name: SimpleNamespace(files_metadata=files))
     assert main(["inspect", "owner/model"]) == 0
     remote = capsys.readouterr().out

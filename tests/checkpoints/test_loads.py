@@ -102,7 +102,7 @@ def test_a_packed_layers_weight_can_be_read_but_not_written(mixed):
     layer, expected = (model.model.layers[0].self_attn.q_proj for model in (load(mixed[0]), mixed[1]))
     torch.testing.assert_close(layer.weight @ torch.eye(64), expected.weight)
     assert layer.bfloat16().weight.dtype == torch.bfloat16
-    for write in (lambda w: w.data.add_(1), lambda w: setattr(w, "data", torch.zeros(64, 64))):
+    for write in (lambda w: w.data.add_(1), lambda w: setattr(w, "data", w + 1), lambda w: w.__setitem__(0, 1)):
         with pytest.raises(ValueError, match="weight: expected a dense matrix to write to"):
             write(layer.weight)
 
@@ -128,6 +128,31 @@ def test_modelopts_own_config_file_and_the_scales_of_a_cache(tmp_path):
     load(tmp_path).save_pretrained(tmp_path / "saved")
     assert load_file(tmp_path / "saved/model.safetensors")[key] == 0.5
     assert_same_logits(load(tmp_path / "saved"), dense)
+
+
+def test_modelopts_own_config_file_in_a_subfolder_of_a_repository_in_the_cache(tmp_path):
+    repository, commit = tmp_path / "models--owner--name", "0" * 40
+    dense = p.write(folder := repository / "snapshots" / commit / "packed", p.nvfp4(modelopt=True))
+    p.edit_config(folder, lambda config: config.pop("quantization_config"))
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    options = {"cache_dir": tmp_path, "revision": commit, "subfolder": "packed", "local_files_only": True}
+    assert_same_logits(
+        type(dense).from_pretrained("owner/name", experts_implementation="safe_ragged", **options), dense
+    )
+
+
+def test_save_pretrained_writes_the_state_dict_that_it_is_given(mixed, tmp_path):
+    model, experts = load(mixed[0]), "model.layers.0.mlp.experts"
+    state = {key: t.flip(0) if key.startswith((experts, "model.norm")) else t for key, t in model.state_dict().items()}
+    model.save_pretrained(tmp_path, state_dict=state)
+    torch.testing.assert_close(load(tmp_path).state_dict(), state, rtol=0, atol=0)
+    model.save_pretrained(tmp_path, state_dict={"model.norm.weight": state["model.norm.weight"]})
+    assert "experts" not in str(list(load_file(tmp_path / "model.safetensors")))
+    with pytest.raises(ValueError, match="expected the 3 experts that were loaded, got 2"):
+        model.save_pretrained(tmp_path, state_dict={k: t[:2] if experts in k else t for k, t in state.items()})
+    del state[f"{experts}.down_proj_scale"]
+    with pytest.raises(ValueError, match=f"state_dict: expected all .* got no {experts}.down_proj_scale"):
+        model.save_pretrained(tmp_path, state_dict=state)
 
 
 def test_layers_that_were_moved_are_saved_under_their_new_numbers(mixed, tmp_path):
