@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.integrations.accelerate import get_device
-from transformers.integrations.finegrained_fp8 import replace_with_fp8_embedding
+from transformers.integrations.finegrained_fp8 import FP8Embedding, replace_with_fp8_embedding
 from transformers.modeling_utils import load_state_dict
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -174,8 +174,12 @@ class PackedQuantizer(HfQuantizer):
             return state, {}
         return file_tensors(model, model.state_dict() if state is None else state, self.remainder), {}
 
-    def _dequantize(self, model: Any, dtype: torch.dtype | str) -> Any:
-        dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # `save_pretrained` leaves it a string
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        # The config has the dtype from before any cast, and `model.dtype` may be that of an embedding in FP8.
+        floats = (p.dtype for p in model.parameters() if p.is_floating_point() and p.element_size() > 1)
+        return super().dequantize(model, dtype or next(floats))
+
+    def _dequantize(self, model: Any, dtype: torch.dtype) -> Any:
         for module in model.modules():
             _unpack(module, dtype)
         return model
@@ -195,6 +199,9 @@ def _pack(module: Any, name: str, stack: Stack) -> None:
 
 def _unpack(module: Any, dtype: torch.dtype) -> None:
     own = vars(module)
+    if isinstance(module, FP8Embedding):
+        table = module.weight.detach().to(dtype).mul_(module._parameters.pop("weight_scale").detach())
+        module.__class__, module.weight = nn.Embedding, nn.Parameter(table)
     dense = {name: packed_weights(module, name).dequantize(dtype) for name in packings(module)}
     if isinstance(module, PackedLinear):
         module.__class__, dense = own.pop("_dense_class"), {"weight": dense["weight"][0]}

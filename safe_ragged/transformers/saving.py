@@ -99,8 +99,11 @@ def file_tensors(model: Any, state_dict: Mapping[str, Tensor], remainder: Remain
 def revert_weight_conversion(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """As transformers' function, which must not rename a second time what has the file's names already."""
     remainder = getattr(getattr(model, "hf_quantizer", None), "remainder", None)
-    if remainder is None:
-        return core_model_loading.revert_weight_conversion(model, state)
+    if remainder is None:  # a part of a packed model has no quantizer, and is saved with its own keys
+        matrices = [f"{path}.{name}" for path, module in model.named_modules() for name in packings(module)]
+        if not matrices:
+            return core_model_loading.revert_weight_conversion(model, state)
+        remainder = Remainder(written={key + ending for key in matrices for ending in ENDINGS.values()})
     ours = {key: tensor for key, tensor in state.items() if key in remainder.written}
     theirs = core_model_loading.revert_weight_conversion(model, {k: t for k, t in state.items() if k not in ours})
     for key, (matrix, tensors) in remainder.expanded.items():

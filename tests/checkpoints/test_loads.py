@@ -155,6 +155,28 @@ def test_save_pretrained_writes_the_state_dict_that_it_is_given(mixed, tmp_path)
         model.save_pretrained(tmp_path, state_dict=state)
 
 
+def test_a_part_of_a_model_is_saved_by_itself(tmp_path):
+    dense = p.write(tmp_path, p.nvfp4(), "mixtral")
+    load(tmp_path).model.save_pretrained(tmp_path / "part")
+    part = transformers.AutoModel.from_pretrained(tmp_path / "part", experts_implementation="safe_ragged")
+    assert_same({"out": part(IDS)[0]}, {"out": dense.model(IDS)[0]})
+
+
+def test_dequantize_follows_a_cast(mixed):
+    assert {parameter.dtype for parameter in load(mixed[0]).bfloat16().dequantize().parameters()} == {torch.bfloat16}
+
+
+def test_an_embedding_that_stays_in_fp8(tmp_path):
+    config, key = {"quant_method": "fp8", "modules_to_convert": ["embed_tokens"]}, "model.embed_tokens.weight_scale"
+    dense = p.write(tmp_path, {"embed_tokens": p.fp8((0, 0), config=config)})
+    p.edit_tensors(tmp_path, lambda tensors: tensors.update({key: tensors[key][None]}))
+    model = load(tmp_path)
+    assert model.model.embed_tokens.weight.dtype == torch.float8_e4m3fn
+    assert_same_logits(model, dense)
+    model.dequantize().save_pretrained(tmp_path / "dense")
+    assert_same_logits(load(tmp_path / "dense", experts="eager"), dense)
+
+
 def test_layers_that_were_moved_are_saved_under_their_new_numbers(mixed, tmp_path):
     model = load(mixed[0])
     model.model.layers = torch.nn.ModuleList(reversed(model.model.layers))
