@@ -28,6 +28,8 @@ def without_cast(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
 
 def _is_left_empty(value: object) -> bool:
     """For a `__setattr__`: whether `from_pretrained` is setting `torch.empty`, since the checkpoint has no values."""
+    if torch.compiler.is_compiling():
+        return False
     return isinstance(value, Tensor) and sys._getframe(2).f_code.co_name == "_load_parameter_into_model"
 
 

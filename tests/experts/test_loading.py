@@ -199,3 +199,15 @@ def test_no_cast_reaches_packed_tensors_or_the_choice_bias(name):
     before = copy.deepcopy(dict(layer.named_buffers()))
     torch.nn.Sequential(layer).half().double().type(torch.bfloat16).to(X).bfloat16()
     torch.testing.assert_close(dict(layer.named_buffers()), before, rtol=0, atol=0)
+
+
+def test_a_compiled_function_may_assign_the_choice_bias():
+    layer = make("dense")
+    expected = layer.choice_bias + 1
+
+    @torch.compile(fullgraph=True, backend="eager")
+    def move():
+        layer.choice_bias += 1
+
+    move()
+    assert torch.equal(layer.choice_bias, expected)
