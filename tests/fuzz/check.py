@@ -122,7 +122,8 @@ def faults(case, tensors, results):
         elif got.numel():
             # A row can be small by cancellation, and still has the errors of its terms.
             norms = expected.norm(dim=-1)
-            norms = norms.clamp(min=max(0.25 * expected.shape[-1] ** 0.5, norms.square().mean().sqrt().item()))
+            usual = (norms.square().sum() / norms.count_nonzero().clamp(min=1)).sqrt()  # idle experts have zeros
+            norms = norms.clamp(min=max(0.25 * expected.shape[-1] ** 0.5, usual.item()))
             if name == "weights":  # those terms are the experts' outputs, before weights of about a half
                 norms = norms.maximum(2 * lower["output"].norm(dim=-1)).clamp(min=0.5 * case.hidden**0.5)
             allowed = tolerance * norms
