@@ -117,7 +117,11 @@ def test_the_layer_rounds_the_rows_of_both_projections(target, activation):
     assert error(got[0], exact[0]) < 0.3 * min(error(other[0], exact[0]) for other in one_short)
     for position in (1, 3, 4):
         assert error(got[position], exact[position]) < 2e-3 * exact[position].norm()
-    assert error(got[2], exact[2]) < 0.3 * error(one_short[0][2], exact[2])
+    assert error(got[2], exact[2]) < 1e-2 * exact[2].norm()
+    # With k = 1, a routing weight's gradient is the layer's own output at weight 1, times the output's gradient.
+    at_one = around(ours(ids, activation), w_up, w_down)(x, torch.ones_like(weights).requires_grad_(), *biases)
+    expected = (at_one.double() * x).sum(1, keepdim=True)
+    assert error(got[2], expected) < 1e-3 * expected.norm()
 
 
 def test_values_that_other_kernels_got_wrong(target):
