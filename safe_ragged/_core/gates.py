@@ -17,6 +17,7 @@ class Gate(NamedTuple):
     kind: str
     alpha: float = 0.0
     limit: float = 0.0
+    offset: float = 1.0
 
     @property
     def n_parts(self) -> int:
@@ -37,7 +38,7 @@ class GateKind(NamedTuple):
     interleaved: bool = False
     """Whether the parts' columns alternate. Otherwise the parts follow each other."""
     has_constants: bool = False
-    """Whether it reads `alpha` and `limit`, so that its name alone is no activation."""
+    """Whether it reads `alpha`, `limit` and `offset`, so that its name alone is no activation."""
 
 
 def _glu(function: Callable[[Tensor], Tensor], derivative: Callable[[Tensor, Tensor], Tensor]) -> GateKind:
@@ -56,7 +57,7 @@ def _glu(function: Callable[[Tensor], Tensor], derivative: Callable[[Tensor, Ten
 
 def _clamped_factors(gating: Tensor, linear: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
     gating = gating.clamp(max=gate.limit)
-    return gating * torch.sigmoid(gate.alpha * gating), linear.clamp(-gate.limit, gate.limit) + 1
+    return gating * torch.sigmoid(gate.alpha * gating), linear.clamp(-gate.limit, gate.limit) + gate.offset
 
 
 def _clamped_swiglu(parts: Sequence[Tensor], gate: Gate) -> Tensor:
@@ -84,6 +85,7 @@ GATES = {
     "geglu": _glu(gelu, torch.ops.aten.gelu_backward),
     "geglu_tanh": _glu(partial(gelu, approximate="tanh"), partial(torch.ops.aten.gelu_backward, approximate="tanh")),
     "clamped_swiglu": GateKind(_clamped_swiglu, _clamped_swiglu_backward, interleaved=True, has_constants=True),
+    "clamped_swiglu_halves": GateKind(_clamped_swiglu, _clamped_swiglu_backward, has_constants=True),
     "relu2": GateKind(_relu2, _relu2_backward, n_parts=1),
 }
 

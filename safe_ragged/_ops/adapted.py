@@ -27,14 +27,14 @@ def _adapted_experts(
     down_scales: Tensor | None, down_zero_points: Tensor | None,
     up_scheme: str, down_scheme: str, lora_up_scale: float, lora_down_scale: float,
     activation: str, alpha: float, limit: float,
-    batch_invariant: bool, save: bool,
+    batch_invariant: bool, save: bool, offset: float = 1.0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """Return the output, the pre-activation, and the rows of both adapters. What is not to be saved is empty."""
     lora_up = _low_rank(lora_up_a, lora_up_b, lora_up_scale)
     lora_down = _low_rank(lora_down_a, lora_down_b, lora_down_scale)
     up = rebuild(w_up, b_up, up_scales, up_zero_points, up_scheme, lora_up)
     down = rebuild(w_down, b_down, down_scales, down_zero_points, down_scheme, lora_down)
-    gate = Gate(activation, alpha, limit)
+    gate = Gate(activation, alpha, limit, offset)
     out, pre, *kept = backend_for(x).experts(x, expert_ids, weights, up, down, expert_map, gate, save, batch_invariant)
     return out, pre, kept[0] if save and lora_up else x.new_empty(0), kept[-1] if save and lora_down else x.new_empty(0)
 
@@ -58,19 +58,19 @@ def _adapted_experts_backward(
     pre: Tensor, up_rows: Tensor, down_rows: Tensor,
     up_scheme: str, down_scheme: str, lora_up_scale: float, lora_down_scale: float,
     activation: str, alpha: float, limit: float,
-    needs: list[bool],
+    needs: list[bool], offset: float = 1.0,
 ) -> list[Tensor]:  # fmt: skip
     if up_rows.dim() == down_rows.dim() == 1:  # an exported program saves nothing
         _, pre, up_rows, down_rows = _adapted_experts(
             x, weights, w_up, w_down, b_up, b_down, lora_up_a, lora_up_b, lora_down_a, lora_down_b, expert_ids,
             expert_map, up_scales, up_zero_points, down_scales, down_zero_points, up_scheme, down_scheme,
-            lora_up_scale, lora_down_scale, activation, alpha, limit, batch_invariant=False, save=True,
+            lora_up_scale, lora_down_scale, activation, alpha, limit, batch_invariant=False, save=True, offset=offset,
         )  # fmt: skip
     lora_up = _low_rank(lora_up_a, lora_up_b, lora_up_scale, up_rows)
     lora_down = _low_rank(lora_down_a, lora_down_b, lora_down_scale, down_rows)
     up = rebuild(w_up, b_up, up_scales, up_zero_points, up_scheme, lora_up)
     down = rebuild(w_down, b_down, down_scales, down_zero_points, down_scheme, lora_down)
-    layer, gate = (x, expert_ids, weights, up, down, expert_map), Gate(activation, alpha, limit)
+    layer, gate = (x, expert_ids, weights, up, down, expert_map), Gate(activation, alpha, limit, offset)
     return present(backend_for(x).experts_backward(grad.contiguous(), *layer, pre.contiguous(), gate, tuple(needs)))
 
 
@@ -98,4 +98,5 @@ def adapted_experts(
         check_packing(down)
         return backend_for(x).experts(x, expert_ids, weights, up, down, expert_map, gate, False, batch_invariant)[0]
     options = up.format.scheme, down.format.scheme, up_scale, down_scale, gate.kind, gate.alpha, gate.limit
-    return torch.ops.safe_ragged.adapted_experts(*tensors, *options, batch_invariant, must_save(*differentiable))[0]
+    save = must_save(*differentiable)
+    return torch.ops.safe_ragged.adapted_experts(*tensors, *options, batch_invariant, save, gate.offset)[0]

@@ -28,12 +28,12 @@ def _experts(
     save: bool,
     up_scales: Tensor | None = None, up_zero_points: Tensor | None = None, up_scheme: str = "dense",
     down_scales: Tensor | None = None, down_zero_points: Tensor | None = None, down_scheme: str = "dense",
-    batch_invariant: bool = False,
+    batch_invariant: bool = False, offset: float = 1.0,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Return the output, and the pre-activation, which has no rows unless `save` asks for it."""
     up = rebuild(w_up, b_up, up_scales, up_zero_points, up_scheme)
     down = rebuild(w_down, b_down, down_scales, down_zero_points, down_scheme)
-    gate = Gate(activation, alpha, limit)
+    gate = Gate(activation, alpha, limit, offset)
     out, pre = backend_for(x).experts(x, expert_ids, weights, up, down, expert_map, gate, save, batch_invariant)
     return out, pre
 
@@ -54,12 +54,13 @@ def _experts_backward(
     needs: list[bool],
     up_scales: Tensor | None = None, up_zero_points: Tensor | None = None, up_scheme: str = "dense",
     down_scales: Tensor | None = None, down_zero_points: Tensor | None = None, down_scheme: str = "dense",
+    offset: float = 1.0,
 ) -> list[Tensor]:  # fmt: skip
     up = rebuild(w_up, b_up, up_scales, up_zero_points, up_scheme)
     down = rebuild(w_down, b_down, down_scales, down_zero_points, down_scheme)
     if grad.stride(1) != 1:  # as after `sum`; a matmul would load it element by element
         grad = grad.contiguous()
-    layer, gate = (x, expert_ids, weights, up, down, expert_map), Gate(activation, alpha, limit)
+    layer, gate = (x, expert_ids, weights, up, down, expert_map), Gate(activation, alpha, limit, offset)
     return present(backend_for(x).experts_backward(grad, *layer, pre.contiguous(), gate, tuple(needs)))
 
 
@@ -84,5 +85,6 @@ def experts(
             check_packing(up)
             check_packing(down)
         return backend_for(x).experts(x, expert_ids, weights, up, down, expert_map, gate, False, batch_invariant)[0]
-    trailing = (*flatten_packing(up), *flatten_packing(down), batch_invariant) if is_packed or batch_invariant else ()
+    is_plain = not (is_packed or batch_invariant) and gate.offset == 1
+    trailing = () if is_plain else (*flatten_packing(up), *flatten_packing(down), batch_invariant, gate.offset)
     return torch.ops.safe_ragged.experts(*tensors, gate.kind, gate.alpha, gate.limit, must_save(*tensors), *trailing)[0]

@@ -21,11 +21,12 @@ def _sorted_experts(
     save: bool,
     up_scales: Tensor | None = None, up_zero_points: Tensor | None = None, up_scheme: str = "dense",
     down_scales: Tensor | None = None, down_zero_points: Tensor | None = None, down_scheme: str = "dense",
+    offset: float = 1.0,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Return the output, and the pre-activation, which has no rows unless `save` asks for it."""
     up = rebuild(w_up, b_up, up_scales, up_zero_points, up_scheme)
     down = rebuild(w_down, b_down, down_scales, down_zero_points, down_scheme)
-    return backend_for(x).sorted_experts(x, counts, up, down, Gate(activation, alpha, limit), save)
+    return backend_for(x).sorted_experts(x, counts, up, down, Gate(activation, alpha, limit, offset), save)
 
 
 def _sorted_experts_fake(
@@ -42,10 +43,11 @@ def _sorted_experts_backward(
     needs: list[bool],
     up_scales: Tensor | None = None, up_zero_points: Tensor | None = None, up_scheme: str = "dense",
     down_scales: Tensor | None = None, down_zero_points: Tensor | None = None, down_scheme: str = "dense",
+    offset: float = 1.0,
 ) -> list[Tensor]:  # fmt: skip
     up = rebuild(w_up, b_up, up_scales, up_zero_points, up_scheme)
     down = rebuild(w_down, b_down, down_scales, down_zero_points, down_scheme)
-    gate = Gate(activation, alpha, limit)
+    gate = Gate(activation, alpha, limit, offset)
     arguments = grad.contiguous(), x.contiguous(), counts, up, down, pre.contiguous(), gate, tuple(needs)
     return present(backend_for(x).sorted_experts_backward(*arguments))
 
@@ -68,6 +70,6 @@ def sorted_experts(x: Tensor, counts: Tensor, up: Projection, down: Projection, 
             check_packing(up)
             check_packing(down)
         return backend_for(x).sorted_experts(x, counts, up, down, gate, False)[0]
-    packing = (*flatten_packing(up), *flatten_packing(down)) if is_packed else ()
+    trailing = (*flatten_packing(up), *flatten_packing(down), gate.offset) if is_packed or gate.offset != 1 else ()
     options = gate.kind, gate.alpha, gate.limit, must_save(*tensors)
-    return torch.ops.safe_ragged.sorted_experts(*tensors, *options, *packing)[0]
+    return torch.ops.safe_ragged.sorted_experts(*tensors, *options, *trailing)[0]

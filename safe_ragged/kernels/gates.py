@@ -1,9 +1,10 @@
 """The fused activations in float32, and the kernels that apply one, or go back through one, outside a matmul.
 
-A gate is `function(gating, linear, grad, alpha, limit)`. It returns the activation, and from its gradient those of
-`gating` and `linear`. The compiler drops what a caller does not use.
+A gate is `function(gating, linear, grad, alpha, limit, OFFSET)`. It returns the activation, and from its gradient
+those of `gating` and `linear`. The compiler drops what a caller does not use.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
@@ -24,6 +25,22 @@ def output_width(width: int, gate: Gate | None) -> int:
 def pairing_of(gate: Gate | None) -> str:
     """Where the two columns lie that make one output."""
     return "none" if gate is None or gate.n_parts == 1 else "interleaved" if gate.interleaved else "halves"
+
+
+@dataclass(frozen=True)
+class GateVariant:
+    """What a kernel is compiled for. Models differ in `alpha` and `limit`, but their offset is 0 or 1.
+
+    It is no tuple, which Triton would take apart.
+    """
+
+    kind: str
+    offset: float
+
+
+def gate_variant(gate: Gate | None) -> GateVariant | None:
+    """A kernel's `GATE`."""
+    return None if gate is None else GateVariant(gate.kind, gate.offset)
 
 
 def gate_constants(gate: Gate | None) -> tuple[float, float]:
@@ -47,19 +64,19 @@ def _glu(gating, linear, grad, share, slope):
 
 
 @triton.jit
-def _swiglu(gating, linear, grad, alpha, limit):
+def _swiglu(gating, linear, grad, alpha, limit, OFFSET: tl.constexpr):
     share = _sigmoid(gating)
     return _glu(gating, linear, grad, share, share * (1 - share))
 
 
 @triton.jit
-def _geglu(gating, linear, grad, alpha, limit):
+def _geglu(gating, linear, grad, alpha, limit, OFFSET: tl.constexpr):
     share = 0.5 + 0.5 * tl.erf(gating * 0.7071067811865476)
     return _glu(gating, linear, grad, share, tl.exp(-0.5 * gating * gating) * 0.3989422804014327)
 
 
 @triton.jit
-def _geglu_tanh(gating, linear, grad, alpha, limit):
+def _geglu_tanh(gating, linear, grad, alpha, limit, OFFSET: tl.constexpr):
     """(1 + tanh(u)) / 2 is sigmoid(2 u)."""
     square = gating * gating
     share = _sigmoid(1.5957691216057308 * gating * (1 + 0.044715 * square))
@@ -67,37 +84,45 @@ def _geglu_tanh(gating, linear, grad, alpha, limit):
 
 
 @triton.jit
-def _clamped_swiglu(gating, linear, grad, alpha, limit):
+def _clamped_swiglu(gating, linear, grad, alpha, limit, OFFSET: tl.constexpr):
     """Comparisons let NaN through, as `clamp` does in PyTorch."""
     left = tl.where(gating > limit, limit, gating)
-    right = tl.where(linear > limit, limit, tl.where(linear < -limit, -limit, linear)) + 1
+    right = tl.where(linear > limit, limit, tl.where(linear < -limit, -limit, linear))
+    if OFFSET != 0:
+        right += OFFSET
     share = _sigmoid(alpha * left)
     hidden, d_gating, d_linear = _glu(left, right, grad, share, share * (1 - share) * alpha)
     return hidden, tl.where(gating <= limit, d_gating, 0.0), tl.where(tl.abs(linear) <= limit, d_linear, 0.0)
 
 
 @triton.jit
-def _relu2(gating, linear, grad, alpha, limit):
+def _relu2(gating, linear, grad, alpha, limit, OFFSET: tl.constexpr):
     """It has no linear half. A comparison lets NaN through."""
     root = tl.where(gating < 0, 0.0, gating)
     return root * root, 2 * grad * root, linear
 
 
 @triton.constexpr_function
-def gate_function(kind):
+def _function(kind):
     """The table stands inside the function, where Triton's cache sees the source of each gate."""
     return {
         "swiglu": _swiglu,
         "geglu": _geglu,
         "geglu_tanh": _geglu_tanh,
         "clamped_swiglu": _clamped_swiglu,
+        "clamped_swiglu_halves": _clamped_swiglu,
         "relu2": _relu2,
     }[kind]
 
 
 @triton.jit
+def activation_and_gradients(gating, linear, grad, alpha, limit, GATE: tl.constexpr):
+    return _function(GATE.kind)(gating, linear, grad, alpha, limit, GATE.offset)
+
+
+@triton.jit
 def activation(gating, linear, alpha, limit, GATE: tl.constexpr):
-    hidden, _, _ = gate_function(GATE)(gating, linear, gating, alpha, limit)
+    hidden, _, _ = activation_and_gradients(gating, linear, gating, alpha, limit, GATE)
     return hidden
 
 
@@ -147,7 +172,7 @@ def activate(pre: Tensor, gate: Gate) -> Tensor:
     out = empty(pre, (pre.shape[0], output_width(pre.shape[1], gate)))
     launch(
         activate_kernel, (cdiv(pre.shape[0], 4), 1), out, pre, *out.shape, gate.alpha, gate.limit,
-        GATE=gate.kind, PAIRING=pairing_of(gate), num_warps=4,
+        GATE=gate_variant(gate), PAIRING=pairing_of(gate), num_warps=4,
     )  # fmt: skip
     return out
 
@@ -170,7 +195,7 @@ def gate_backward_kernel(
         inside = (row >= 0) & (columns < inner)
         gating, linear = _load_pre(Pre, row, row >= 0, first, inner, PAIRING, BLOCK)
         grad = 0.0 if Grad is None else tl.load(Grad + row * inner + columns, mask=inside, other=0).to(tl.float32)
-        hidden, d_gating, d_linear = gate_function(GATE)(gating, linear, grad * weight, alpha, limit)
+        hidden, d_gating, d_linear = activation_and_gradients(gating, linear, grad * weight, alpha, limit, GATE)
         if Hidden is not None:
             tl.store(Hidden + row * inner + columns, hidden * weight if WEIGHTED else hidden, mask=inside)
         if DWeights is not None:
@@ -215,6 +240,6 @@ def gate_backward(grad: Tensor | None, back: GateGradient) -> None:
     launch(
         gate_backward_kernel, (cdiv(row_indx.numel(), 4), 1), row_indx, back.pre, back.d_pre, back.hidden,
         back.d_weights, grad, back.bias_dots, back.weights, *back.weights.stride(), row_indx.numel(),
-        output_width(back.pre.shape[1], gate), gate.alpha, gate.limit, K=row_indx.shape[1], GATE=gate.kind,
+        output_width(back.pre.shape[1], gate), gate.alpha, gate.limit, K=row_indx.shape[1], GATE=gate_variant(gate),
         PAIRING=pairing_of(gate), WEIGHTED=back.is_weighted, SLOTS=4, BLOCK=256, num_warps=4,
     )  # fmt: skip

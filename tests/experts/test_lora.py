@@ -57,7 +57,7 @@ def loop(ids, activation=oracle.swiglu, sides=(True, True)):
     ("dtype", "activation", "ranks", "n_tokens"),
     [
         (torch.bfloat16, "swiglu", (16, 8), 70),
-        (torch.float16, "clamped", (1, 35), 70),
+        (torch.float16, "clamped_offset", (1, 35), 70),
         (torch.float32, "geglu", (70, 3), 30),
         (torch.bfloat16, "ungated_callable", (5, 16), 20),
     ],

@@ -36,7 +36,8 @@ def sorted_inputs(device, dtype, n_rows=20, **options):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("swiglu", torch.bfloat16), ("clamped", torch.float16), ("gated_callable", torch.float32)]
+    ("name", "dtype"),
+    [("swiglu", torch.bfloat16), ("clamped_offset", torch.float16), ("gated_callable", torch.float32)],
 )
 def test_sorted_rows_are_accurate(target, name, dtype):
     (activation, its_twin), sizes = ACTIVATIONS[name], [35, 0, 1, 20]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from safe_ragged import quantize
+from safe_ragged import ClampedSwiGLU, quantize
 
 
 class Scheme(NamedTuple):
@@ -36,7 +36,12 @@ SCHEMES = {
     "int8": Scheme("int8", {}, 1, 1),
     "int8, zero points": Scheme("int8", {"group_size": 16, "zero_points": True}, 16, 1),
 }
-ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "clamped", "relu2")
+CLAMPS = {
+    "clamped": ClampedSwiGLU(1.702, 4.0),
+    "clamped, in halves": ClampedSwiGLU(1.0, 3.0, offset=0.0, interleaved=False),
+    "clamped, another offset": ClampedSwiGLU(1.3, 3.5, offset=-0.5, interleaved=False),
+}
+ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "relu2", *CLAMPS)
 LEAVES = ("x", "weights", "w_up", "w_down", "b_up", "b_down", "up_a", "up_b", "down_a", "down_b")
 _SMALL_WIDTHS = (7, 8, 24, 32, 33, 64, 64, 96, 100, 128, 128)
 _WIDTHS = (*_SMALL_WIDTHS, 192, 256, 256, 320, 384, 512, 640)

@@ -6,12 +6,12 @@ import torch
 from torch.nn.functional import gelu, silu
 
 import safe_ragged
-from safe_ragged import ClampedSwiGLU, LoRA
+from safe_ragged import LoRA
 from tests.support.packed import rounded_rows
 
-from .cases import SCHEMES, routing_of, slice_sizes
+from .cases import CLAMPS, SCHEMES, routing_of, slice_sizes
 
-ALPHA, LIMIT, LORA_SCALE = 1.702, 4.0, 0.5
+LORA_SCALE = 0.5
 # Of a row's norm. Each is a few roundings in that dtype.
 TOLERANCES = {torch.bfloat16: 0.02, torch.float16: 0.003, torch.float32: 1e-4}
 # Hopper's FP8 tensor cores keep fewer bits of a sum. And an activation that differs in its last bit can round to the
@@ -45,7 +45,7 @@ def ours(case, tensors):
             metadata = safe_ragged.make_ragged_tensor_metadata(slice_sizes(case).to(device), case.n_tokens)
             gather = None if (gather := _gather_of(case)) is None else gather.to(device)
             return safe_ragged.ragged_matmul(t["x"], t["w_up"], metadata, bias=t.get("b_up"), gather_indx=gather)
-        activation = ClampedSwiGLU(ALPHA, LIMIT) if case.activation == "clamped" else case.activation
+        activation = CLAMPS.get(case.activation, case.activation)
         options = {"b_up": t.get("b_up"), "b_down": t.get("b_down"), "activation": activation}
         if case.function == "sorted_experts":
             return safe_ragged.sorted_experts(t["x"], slice_sizes(case).to(device), t["w_up"], t["w_down"], **options)
@@ -63,11 +63,11 @@ def _activate(pre, name, slack):
     """A clamp passes the gradient up to `slack` beyond its limit."""
     if name == "relu2":
         return pre.relu() ** 2
-    if name == "clamped":
-        gate, linear = pre[:, ::2], pre[:, 1::2]
-        gate = gate.detach().clamp(max=LIMIT) + (gate - gate.detach()) * (gate <= LIMIT + slack)
-        linear = linear.detach().clamp(-LIMIT, LIMIT) + (linear - linear.detach()) * (linear.abs() <= LIMIT + slack)
-        return gate * torch.sigmoid(ALPHA * gate) * (linear + 1)
+    if clamp := CLAMPS.get(name):
+        (gate, linear), limit = (pre[:, ::2], pre[:, 1::2]) if clamp.interleaved else pre.chunk(2, dim=1), clamp.limit
+        gate = gate.detach().clamp(max=limit) + (gate - gate.detach()) * (gate <= limit + slack)
+        linear = linear.detach().clamp(-limit, limit) + (linear - linear.detach()) * (linear.abs() <= limit + slack)
+        return gate * torch.sigmoid(clamp.alpha * gate) * (linear + clamp.offset)
     gate, linear = pre.chunk(2, dim=1)
     return {"swiglu": silu, "geglu": gelu, "geglu_tanh": functools.partial(gelu, approximate="tanh")}[name](
         gate
@@ -111,12 +111,13 @@ def faults(case, tensors, results):
     """A line for each result with a row that is wrong."""
     tolerance = max(TOLERANCES[case.dtype], ROUNDED_ROWS * bool(_rounding(case, "up")))
     tolerance = max(tolerance, ROUNDED_ACTIVATION * bool(_rounding(case, "down") and "w_down" in tensors))
-    # Where a sum is within its error of the clamp's limit, either gradient is right.
-    slack = 2 * tolerance if case.activation == "clamped" and case.trained else 0.0
-    lower = loop(case, tensors, -slack)
-    upper, found = loop(case, tensors, slack) if slack else lower, []
+    # Where a sum is within its error of the clamp's limit, either gradient is right. Each side of the limit counts by
+    # itself, since what two sums of one row add to its gradient can cancel.
+    slack = 2 * tolerance if case.activation in CLAMPS and case.trained else 0.0
+    exact, found = loop(case, tensors), []
+    sides = [loop(case, tensors, its) for its in (-slack, slack) if slack]
     for name, got in results.items():
-        expected, like = lower[name], tensors["grad" if name == "output" else name]
+        expected, like = exact[name], tensors["grad" if name == "output" else name]
         if (got.shape, got.dtype) != (like.shape, like.dtype):
             found.append(f"{name} is {got.dtype} {list(got.shape)}")
         elif got.numel():
@@ -125,9 +126,9 @@ def faults(case, tensors, results):
             usual = (norms.square().sum() / norms.count_nonzero().clamp(min=1)).sqrt()  # idle experts have zeros
             norms = norms.clamp(min=max(0.25 * expected.shape[-1] ** 0.5, usual.item()))
             if name == "weights":  # those terms are the experts' outputs, before weights of about a half
-                norms = norms.maximum(2 * lower["output"].norm(dim=-1)).clamp(min=0.5 * case.hidden**0.5)
-            allowed = tolerance * norms
-            errors = (got.float() - expected).norm(dim=-1) / (allowed + (upper[name] - expected).norm(dim=-1))
+                norms = norms.maximum(2 * exact["output"].norm(dim=-1)).clamp(min=0.5 * case.hidden**0.5)
+            allowed = tolerance * norms + sum((side[name] - expected).norm(dim=-1) for side in sides)
+            errors = (got.float() - expected).norm(dim=-1) / allowed
             if wrong := (~(errors <= 1)).sum().item():
                 found.append(
                     f"{name}: {wrong} of {errors.numel()} rows are off, by up to {errors.max():.3g} tolerances"

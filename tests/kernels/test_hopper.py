@@ -29,7 +29,7 @@ KINDS = {
     "mxfp4": ("mxfp4", {}, torch.bfloat16, 448, 320, "clamped"),
     "int4": ("int4", {"group_size": 128}, torch.bfloat16, 640, 384, "swiglu"),
     "zero_points": ("int4", {"group_size": 32, "zero_points": True}, torch.float16, 352, 96, "geglu"),
-    "fp8": ("fp8", {"quantize_input": True}, torch.bfloat16, 1152, 384, "swiglu"),
+    "fp8": ("fp8", {"quantize_input": True}, torch.bfloat16, 1152, 384, "clamped_halves"),
     "e8m0": ("fp8", {"quantize_input": "e8m0"}, torch.float16, 1024, 256, "geglu_tanh"),
 }
 # With 8 experts and k = 2, these take every kind of tile.

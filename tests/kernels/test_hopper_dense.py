@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(not sm90.IS_KNOWN_RELEASE, reason="needs a Trito
 # The activation, the dtype, the widths, whether the matrices are transposed, and whether there are biases.
 KINDS = {
     "whole_tiles": ("swiglu", torch.bfloat16, 512, 256, True, False),
-    "interleaved": ("clamped", torch.bfloat16, 320, 448, False, True),
+    "interleaved": ("clamped_offset", torch.bfloat16, 320, 448, False, True),
     "float16": ("geglu", torch.float16, 192, 64, False, False),
     "halves": ("geglu_tanh", torch.bfloat16, 320, 384, True, True),
 }

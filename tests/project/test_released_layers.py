@@ -66,7 +66,7 @@ def test_pickled_objects_load():
     for factors in (old["lora"], old["low_rank"]):
         assert torch.equal(factors.a, expected["a"]) and torch.equal(factors.b, expected["b"]) and factors.scale == 0.5
     assert_as_released([old["routed"].balance_loss(), old["routed"].z_loss()], expected["losses"])
-    assert old["gate"] == safe_ragged.ClampedSwiGLU(1.5, 0.5)
+    assert old["gate"] == safe_ragged.ClampedSwiGLU(1.5, 0.5, offset=1.0, interleaved=True)
 
 
 @pytest.mark.parametrize("module_name", make.MODULES)

@@ -14,11 +14,11 @@ def geglu(pre, approximate="none"):
     return gelu(gate, approximate=approximate) * rest
 
 
-def clamped(pre):
+def clamped(pre, offset=1, interleaved=True):
     """Without `clamp`, whose gradient exactly at a limit is 1 in PyTorch 2.13 and 0 in 2.16. Ours is 1."""
-    gate, rest = pre[:, ::2], pre[:, 1::2]
+    gate, rest = (pre[:, ::2], pre[:, 1::2]) if interleaved else pre.chunk(2, dim=-1)
     gate, rest = torch.where(gate > 1.5, 1.5, gate), torch.where(rest.abs() > 1.5, 1.5 * rest.sign(), rest)
-    return gate * torch.sigmoid(1.702 * gate) * (rest + 1)
+    return gate * torch.sigmoid(1.702 * gate) * (rest + offset)
 
 
 # What is passed, and the same in plain PyTorch.
@@ -27,6 +27,11 @@ ACTIVATIONS = {
     "geglu": ("geglu", geglu),
     "geglu_tanh": ("geglu_tanh", functools.partial(geglu, approximate="tanh")),
     "clamped": (ClampedSwiGLU(limit=1.5), clamped),
+    "clamped_halves": (
+        ClampedSwiGLU(limit=1.5, offset=0.0, interleaved=False),
+        functools.partial(clamped, offset=0, interleaved=False),
+    ),
+    "clamped_offset": (ClampedSwiGLU(limit=1.5, offset=-0.5), functools.partial(clamped, offset=-0.5)),
     "gated_callable": (oracle.swiglu, oracle.swiglu),
     "ungated_callable": (torch.tanh, torch.tanh),
 }

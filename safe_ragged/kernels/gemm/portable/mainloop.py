@@ -8,7 +8,7 @@ from torch import Tensor
 from triton.tools.ragged_tma import load_ragged
 
 from ...formats import packing_of
-from ...gates import gate_constants, pairing_of
+from ...gates import gate_constants, gate_variant, pairing_of
 from ...operands import multiply, precision
 from ...stacks import column_pointers
 from ..kernel import Tiles
@@ -22,7 +22,7 @@ def product_arguments(x: Tensor, problem: Problem, tiles: Tiles) -> tuple[tuple[
     descriptor = weight_descriptor(projection, pairing == "halves", tiles)
     arguments = descriptor, kernel_weights(projection), *x.stride(), n_in, problem.n_out, *gate_constants(gate)
     constants = dict(
-        BN=tiles.n, BK=tiles.k, GATE=gate and gate.kind, PAIRING=pairing,
+        BN=tiles.n, BK=tiles.k, GATE=gate_variant(gate), PAIRING=pairing,
         EVEN_K=n_in > 0 and n_in % tiles.k == 0, PRECISION=precision(x), K_MAJOR=projection.values.stride(2) != 1,
         PACKING=packing_of(projection, tiles.n if problem.transposed else tiles.k, problem.transposed),
         num_warps=tiles.warps, num_stages=tiles.stages,

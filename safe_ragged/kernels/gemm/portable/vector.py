@@ -6,7 +6,7 @@ The time goes into reading weights, so the tiles are narrow enough to put severa
 import triton
 import triton.language as tl
 
-from ...gates import gate_constants, gated, pairing_of
+from ...gates import gate_constants, gate_variant, gated, pairing_of
 from ...runtime import cdiv, empty, hardware, launch, power_of_two
 from ...runtime.dependent import await_inputs
 from ...slots import id_scalars, load_experts
@@ -76,7 +76,7 @@ def _launch(problem: Problem, tiles: Tiles) -> Result:
         slot_matmul_kernel, (cdiv(problem.width, tiles.n), expert_ids.numel()), result.rows.values, result.row_indx, x,
         kernel_weights(problem.projection), expert_ids, expert_map, *id_scalars(expert_ids, expert_map), *x.stride(),
         problem.projection.shape[0], problem.n_in, problem.n_out, *gate_constants(gate), K=expert_ids.shape[1],
-        BN=tiles.n, BK=tiles.k, STAGES=tiles.stages, GATE=gate and gate.kind, PAIRING=pairing_of(gate),
+        BN=tiles.n, BK=tiles.k, STAGES=tiles.stages, GATE=gate_variant(gate), PAIRING=pairing_of(gate),
         follows=gate is None, num_warps=tiles.warps,
     )  # fmt: skip
     return result

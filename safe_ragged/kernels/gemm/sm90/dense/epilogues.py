@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from ....gates import gate_function, gated
+from ....gates import activation_and_gradients, gated
 from ....operands import halves
 from ..pipeline import advance
 from . import mainloop, stores
@@ -118,8 +118,8 @@ def backward(
         mbarrier.arrive(pipeline.empty.index(at.stage))
         at = advance(pipeline, at)
 
-        hidden, first, second = gate_function(P.gate)(
-            gating.to(gl.float32), linear.to(gl.float32), grad * weight, alpha, limit
+        hidden, first, second = activation_and_gradients(
+            gating.to(gl.float32), linear.to(gl.float32), grad * weight, alpha, limit, P.gate
         )
         dots += gl.sum(grad * hidden, 1)
         if P.pairing == "interleaved":

@@ -29,6 +29,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.tools.ragged_tma import to_ragged_indices
 
+from ....gates import GateVariant
 from ....runtime import Descriptor, cdiv, hardware, launch, ragged_descriptor, whole_descriptor
 from ..pipeline import (
     advance,
@@ -56,7 +57,7 @@ class Variant(NamedTuple):
     """Which operand is gathered: "left" or "right"."""
     k_major: bool = False
     """Whether the right operand is dense along the summed dimension."""
-    gate: str | None = None
+    gate: GateVariant | None = None
     pairing: str = "none"
     backward: bool = False
     """Whether the epilogue goes back through the gate."""

@@ -14,7 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ....gates import gate_constants, pairing_of
+from ....gates import gate_constants, gate_variant, pairing_of
 from ....rows import slice_span
 from ....runtime import cdiv, empty, launch, strides
 from ....runtime.dependent import await_inputs
@@ -176,7 +176,7 @@ def launch_product(out: Tensor, second: Tensor | None, problem: Problem, dots: T
         *gate_constants(gate),
     )  # fmt: skip
     variant = Variant(
-        None if gather is None else "left", k_major, gate.kind if gate else None, pairing_of(gate),
+        None if gather is None else "left", k_major, gate_variant(gate), pairing_of(gate),
         backward=back is not None, weighted=back is not None and back.is_weighted,
     )  # fmt: skip
     mainloop.launch_tiles(dense_matmul_kernel, out, arguments, problem.width, variant)

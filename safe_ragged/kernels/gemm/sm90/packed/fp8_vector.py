@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ....formats.codes import scale_value
-from ....gates import gate_constants, gated
+from ....gates import gate_constants, gate_variant, gated
 from ....rounding import scale_for_e4m3
 from ....runtime import cdiv, launch
 from ....runtime.dependent import await_inputs
@@ -96,7 +96,7 @@ def launch_vector(problem: Problem, tiles: Tiles) -> Result:
         fp8_slot_kernel, (cdiv(problem.width, tiles.n), expert_ids.numel()), result.rows.values, result.row_indx, x,
         kernel_weights(projection), expert_ids, expert_map, *id_scalars(expert_ids, expert_map), projection.shape[0],
         *x.stride(), *gate_constants(gate), K=expert_ids.shape[1], N_IN=problem.n_in, N_OUT=problem.n_out, BN=tiles.n,
-        BLOCKS=tiles.k // 128, GATE=gate and gate.kind, POWER_OF_TWO=projection.format.input_power_of_two,
+        BLOCKS=tiles.k // 128, GATE=gate_variant(gate), POWER_OF_TWO=projection.format.input_power_of_two,
         follows=gate is None, num_warps=tiles.warps,
     )  # fmt: skip
     return result

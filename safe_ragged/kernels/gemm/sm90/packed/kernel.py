@@ -20,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ....._core.layouts import BLOCK_SIZES, n_blocks
 from .....weights import Projection
-from ....gates import gate_constants, pairing_of
+from ....gates import gate_constants, gate_variant, pairing_of
 from ....rows import zero_rest
 from ....runtime import Descriptor, cdiv, empty, launch, ragged_descriptor, whole_descriptor
 from ....slots import id_scalars
@@ -88,7 +88,7 @@ def _variant(problem: Problem, tiles: Tiles, at_launch: int) -> Variant:
     return Variant(
         format=format.name, bits=format.bits, block_out=format.block[0], block_in=format.block[1],
         power_of_two=feeds is not None and feeds.format.input_power_of_two,
-        is_float16=problem.out_dtype == torch.float16, gate=gate and gate.kind, pairing=pairing,
+        is_float16=problem.out_dtype == torch.float16, gate=gate_variant(gate), pairing=pairing,
         stages_result=feeds is not None, n_in=n_in, n_out=problem.n_out,
         m=tiles.m, n=n, k=tiles.k, steps=cdiv(n_in, tiles.k), tiles_n=cdiv(problem.n_out, n),
         side=side, boxes=boxes, box=side // boxes, consumers=consumers, stages=tiles.stages,

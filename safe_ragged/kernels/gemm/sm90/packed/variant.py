@@ -5,6 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ....gates import GateVariant
 from ...weights import Weights
 
 
@@ -18,7 +19,7 @@ class Variant(NamedTuple):
     power_of_two: bool
     """Whether the scales of rounded rows are powers of two."""
     is_float16: bool
-    gate: str | None
+    gate: GateVariant | None
     pairing: str
     stages_result: bool
     """Whether the result is written in the form that `staging` gives to rows, for the next product."""
