@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.dispatch import can_skip_operator, is_autocast
 from .._core.gradients import Gradients
 
 
@@ -70,7 +71,7 @@ class Recorder:
         # The dispatcher leaves out trailing arguments that have their defaults, and so does the backward pass.
         self._kept = functools.cache(lambda n_given: _kept([*names[:n_given], *outputs], backward))
         self._n_differentiable = len(backward.differentiable)
-        self._run_backward = backward.run
+        self._backward = backward
 
         def run_and_save(ctx: Any, *arguments: Any) -> object:
             *inputs, run = arguments
@@ -97,7 +98,9 @@ class Recorder:
         needs = ctx.needs_input_grad
         if grad is None:
             return (None,) * len(needs)
-        values = (grad, needs[: self._n_differentiable], *ctx.saved_tensors, *ctx.options)
-        result = self._run_backward(*[values[at] for at in ctx.order])
+        saved = ctx.saved_tensors
+        values = (grad, needs[: self._n_differentiable], *saved, *ctx.options)
+        is_direct = can_skip_operator(grad, *saved) and not is_autocast(grad)  # the operator turns autocast off
+        result = (self._backward.function if is_direct else self._backward.run)(*[values[at] for at in ctx.order])
         gradients = iter([result] if self._n_differentiable == 1 else result)
         return tuple([next(gradients, None) if need else None for need in needs])
