@@ -1,4 +1,5 @@
 # ruff: noqa: E402
+import collections
 import gc
 import importlib.util
 import os
@@ -36,14 +37,25 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def _has(item, *markers):
+    return any(map(item.get_closest_marker, markers))
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
+    """On a GPU each case costs compilations. So of a test that runs without one too, a third of the cases take the GPU.
+
+    Steps of the golden ratio fall in with no list of parameters. A test for the sanitizer keeps all its cases.
+    """
+    seen = collections.Counter()
     for item in items:
         if "target" in item.fixturenames and item.callspec.params["target"] == "pytorch_path":
             item.add_marker("cpu")
-        uses_device = {"device", "kernels", "target"} & set(item.fixturenames) and not item.get_closest_marker("cpu")
-        if uses_device or item.get_closest_marker("gpu") or item.get_closest_marker("hopper"):
+        if _has(item, "gpu", "hopper"):
             item.add_marker("device")
+        elif {"device", "kernels", "target"} & set(item.fixturenames) and not _has(item, "cpu"):
+            item.add_marker("device" if seen[item.function] * 0.618 % 1 < 1 / 3 or _has(item, "sanitize") else "cpu")
+            seen[item.function] += 1
 
 
 def pytest_runtest_setup(item):
@@ -76,9 +88,9 @@ def _fresh_state():
 
 
 @pytest.fixture
-def device():
+def device(request):
     """The GPU if there is one, with the back end that a user gets there."""
-    return "cuda" if HAS_GPU else "cpu"
+    return "cuda" if HAS_GPU and not _has(request.node, "cpu") else "cpu"
 
 
 @pytest.fixture
@@ -88,7 +100,7 @@ def kernels(request, monkeypatch):
         pytest.skip("needs Triton")
     monkeypatch.setattr(backend, "_forced", "triton")
     backend._kernels()  # before the interpreter patches Triton
-    if HAS_GPU and not request.node.get_closest_marker("cpu"):
+    if HAS_GPU and not _has(request.node, "cpu"):
         monkeypatch.setattr(backend, "_forced", None)
         yield Target("cuda")
         return

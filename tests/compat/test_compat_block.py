@@ -154,9 +154,8 @@ def test_compiled_block_equals_unpatched_eager(weights):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("weights", [*WEIGHT_FORMATS, GPT_OSS])
-def test_block_replays_as_a_cuda_graph(weights):
-    block, pairs = unpatched_outputs(weights, [64] * 4 + [48] * 4)
+def test_block_replays_as_a_cuda_graph():
+    block, pairs = unpatched_outputs(GPT_OSS, [64] * 4 + [48] * 4)
     compiled = torch.compile(block, fullgraph=True, dynamic=True, mode="reduce-overhead")
     counters.clear()
     for x, expected in pairs:

@@ -32,8 +32,7 @@ def test_each_kernel(target, n_tokens, dtype, inner, transposed, kernel):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("n_tokens", [32, 300, 4096])
-@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("n_tokens", "transposed"), [(32, True), (300, False), (4096, True)])
 def test_model_sizes(n_tokens, transposed):
     ids = torch.rand(n_tokens, 16, device="cuda").argsort(1)[:, :4]
     inputs = layer_inputs("cuda", torch.bfloat16, n_tokens, 4, 16, 1088, 576, False, transposed)

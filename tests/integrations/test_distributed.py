@@ -25,8 +25,11 @@ def test_two_processes_equal_one(tmp_path, subtests):
                 assert_same(*outcome)
 
 
-def run_all_to_all(n_ranks, folder, subtests, *left_out, gpu=False):
-    names = [name for name in all_to_all_ranks.CASES if name not in left_out]
+def all_but(*left_out):
+    return [name for name in all_to_all_ranks.CASES if name not in left_out]
+
+
+def run_all_to_all(n_ranks, folder, subtests, names, gpu=False):
     torchrun(n_ranks, folder, "-m", "tests.support.all_to_all_ranks", *names, gpu=gpu)
     for name in names:
         for rank in range(n_ranks):
@@ -37,10 +40,13 @@ def run_all_to_all(n_ranks, folder, subtests, *left_out, gpu=False):
 
 def test_all_to_all_over_four_and_two_processes_equals_one(tmp_path, subtests):
     """The two load the checkpoint that the four saved."""
-    run_all_to_all(4, tmp_path, subtests, "compiled", "compiled_ranks_that_differ", "load")
-    run_all_to_all(2, tmp_path, subtests, "save")
+    run_all_to_all(4, tmp_path, subtests, all_but("compiled", "compiled_ranks_that_differ", "load"))
+    run_all_to_all(2, tmp_path, subtests, all_but("save"))
 
 
 @pytest.mark.gpu
-def test_all_to_all_over_nccl_with_one_rank(tmp_path, subtests):
-    run_all_to_all(1, tmp_path, subtests, "errors", "compiled_ranks_that_differ", "ranks_that_disagree", gpu=True)
+@pytest.mark.parametrize(
+    "names", [["plain", "a_rank_has_no_tokens", "a_rank_receives_nothing", "fsdp", "save", "load"], ["compiled"]]
+)
+def test_all_to_all_over_nccl_with_one_rank(tmp_path, subtests, names):
+    run_all_to_all(1, tmp_path, subtests, names, gpu=True)

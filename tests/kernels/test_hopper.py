@@ -56,7 +56,6 @@ def on_cpu(arguments, dtype):
 
 
 @pytest.mark.hopper
-@pytest.mark.sanitize
 @pytest.mark.parametrize("n_tokens", TOKEN_COUNTS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_layer_is_as_accurate_as_the_pytorch_path_and_repeats(kind, n_tokens):

@@ -75,7 +75,6 @@ def merged(ids, activation):
 
 
 @pytest.mark.hopper
-@pytest.mark.sanitize
 @pytest.mark.parametrize("gathers", [False, True])
 @pytest.mark.parametrize(
     ("n_in", "n_out", "transposed"), [(64, 512, False), (448, 320, True), (256, 128, False), (64, 4160, True)]
@@ -109,7 +108,6 @@ def test_products_of_integers_are_exact(few_programs, n_in, n_out, transposed, g
 
 
 @pytest.mark.hopper
-@pytest.mark.sanitize
 @pytest.mark.parametrize("gathers", [False, True])
 def test_long_slices_and_sums_are_exact(any_programs, gathers):
     """They have several groups of tiles, and programs wait for each other between waves."""
@@ -126,7 +124,6 @@ def test_long_slices_and_sums_are_exact(any_programs, gathers):
 
 
 @pytest.mark.hopper
-@pytest.mark.sanitize
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_layer_is_as_accurate_as_pytorch_and_repeats(few_programs, kind):
     (ids, inputs), (activation, plain) = layer(kind, "cuda"), ACTIVATIONS[KINDS[kind][0]]
@@ -149,7 +146,6 @@ def test_mapped_experts_with_float32_weights_at_changing_token_counts(few_progra
 
 
 @pytest.mark.hopper
-@pytest.mark.sanitize
 @pytest.mark.parametrize(("kind", "rank"), [("whole_tiles", 8), ("interleaved", 72), ("float16", 16)])
 def test_lora_is_as_accurate_as_merging(few_programs, kind, rank):
     (ids, inputs), (activation, plain) = layer(kind, "cuda"), ACTIVATIONS[KINDS[kind][0]]

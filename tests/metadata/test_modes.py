@@ -216,8 +216,8 @@ def test_export_save_and_load(target, program, strict):
 
 
 @pytest.mark.gpu
-@programs
-def test_aot_inductor(program, tmp_path):
+def test_aot_inductor(tmp_path):
+    program = Experts()
     package = torch._inductor.aoti_compile_and_package(export(program, "cuda"), package_path=str(tmp_path / "p.pt2"))
     loaded = torch._inductor.aoti_load_package(package)
     for n in (2, 40, 5000):

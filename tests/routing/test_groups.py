@@ -33,7 +33,7 @@ SIZES = [
     (8, 64, 4, 32, 3),
     (2, 200, 5, 100, 3),
     (140, 120, 8, 6, 2),
-    (3, 260, 3, 2, 1),
+    pytest.param(3, 260, 3, 2, 1, marks=pytest.mark.cpu),  # with a bias, it compiles for a minute
 ]
 
 
