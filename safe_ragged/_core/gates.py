@@ -18,6 +18,8 @@ class Gate(NamedTuple):
     alpha: float = 0.0
     limit: float = 0.0
     offset: float = 1.0
+    input_dtype: torch.dtype | None = None
+    """A fused gate rounds the sums to this first, as if they had gone through memory."""
 
     @property
     def n_parts(self) -> int:

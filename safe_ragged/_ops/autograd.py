@@ -101,6 +101,7 @@ class Recorder:
         saved = ctx.saved_tensors
         values = (grad, needs[: self._n_differentiable], *saved, *ctx.options)
         is_direct = can_skip_operator(grad, *saved) and not is_autocast(grad)  # the operator turns autocast off
-        result = (self._backward.function if is_direct else self._backward.run)(*[values[at] for at in ctx.order])
+        run: Callable[..., Any] = self._backward.function if is_direct else self._backward.run
+        result = run(*[values[at] for at in ctx.order])
         gradients = iter([result] if self._n_differentiable == 1 else result)
         return tuple([next(gradients, None) if need else None for need in needs])

@@ -62,6 +62,9 @@ def _project_up(up: Problem, down: Problem) -> Result:
     assert gate is not None and kernel is not None
     if kernel is choose(down).kernel:
         up = up._replace(feeds=down.projection)
+    if down.projection.format.input_block:
+        # The activation's last bit can decide how it is rounded to e4m3, so it must follow from the saved input alone.
+        up = up._replace(gate=gate._replace(input_dtype=up.out_dtype))
     if kernel.fuses(up):
         return run(up)
     pre = run(up._replace(gate=None, save=False, zero_rest=up.save, feeds=None)).rows.values
@@ -69,13 +72,6 @@ def _project_up(up: Problem, down: Problem) -> Result:
     if up.invariant and kernel.fuses(unsaved):  # the bits of inference, whose gate gets sums that were never rounded
         return Result(run(unsaved).rows, pre)
     return Result(Rows(activate(pre, gate)), pre if up.save else None)
-
-
-def _activation_again(up: Problem, pre: Tensor) -> Rows:
-    """With the bits of the forward pass, since its last one can decide how it is rounded to e4m3."""
-    gate, kernel = up.gate, choose(up).kernel
-    assert gate is not None and kernel is not None
-    return run(lora.with_update(up._replace(save=False))).rows if kernel.fuses(up) else Rows(activate(pre, gate))
 
 
 def _layer(up: Problem, down: Projection, weights: Tensor | None) -> tuple[Tensor, ...]:
@@ -132,8 +128,7 @@ def _layer_backward(
     tokens, d_tokens, is_routed = Rows(x, of_tokens=True), Rows(grad, of_tokens=True), grouping.gather is not None
     (sizes, offs, *_), n_rows, lora_up, lora_down = grouping.slices, grouping.n_rows, up.low_rank, down.low_rank
     need_pre, need_hidden = needs.pre, needs.w_down or needs.down_a
-    was_saved = pre.shape[0] == n_rows
-    if not was_saved and (need_pre or need_hidden or needs.weights):
+    if pre.shape[0] != n_rows and (need_pre or need_hidden or needs.weights):
         pre = run(Problem(tokens, up, grouping)).rows.values
 
     # The routing weights may scale the activation or the gradient. The first saves a pass over the rows, but in float16
@@ -153,10 +148,9 @@ def _layer_backward(
     if need_pre or need_hidden or d_weights is not None:
         through_gate(input_gradient(d_tokens, down, grouping, down_update), back)
     if needs.weights and is_rounded:
-        hidden = _activation_again(Problem(tokens, up, grouping, gate, was_saved), pre)
-        output = lora.with_update(Problem(hidden, down, grouping))
+        output = lora.with_update(Problem(Rows(activate(pre, gate)), down, grouping))
         d_weights = slot_dots(grad, run(output).rows.values, row_indx, None, weights.dtype)
-        del hidden, output
+        del output
 
     d_w_down = d_b_down = d_down_a = d_down_b = None
     if needs.w_down or needs.b_down:

@@ -7,6 +7,7 @@ those of `gating` and `linear`. The compiler drops what a caller does not use.
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -36,11 +37,13 @@ class GateVariant:
 
     kind: str
     offset: float
+    rounds_to: str
 
 
 def gate_variant(gate: Gate | None) -> GateVariant | None:
     """A kernel's `GATE`."""
-    return None if gate is None else GateVariant(gate.kind, gate.offset)
+    names: dict[torch.dtype | None, str] = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+    return None if gate is None else GateVariant(gate.kind, gate.offset, names.get(gate.input_dtype, ""))
 
 
 def gate_constants(gate: Gate | None) -> tuple[float, float]:
@@ -122,6 +125,9 @@ def activation_and_gradients(gating, linear, grad, alpha, limit, GATE: tl.conste
 
 @triton.jit
 def activation(gating, linear, alpha, limit, GATE: tl.constexpr):
+    if GATE.rounds_to != "":
+        DTYPE: tl.constexpr = tl.bfloat16 if GATE.rounds_to == "bf16" else tl.float16
+        gating, linear = gating.to(DTYPE).to(tl.float32), linear.to(DTYPE).to(tl.float32)
     hidden, _, _ = activation_and_gradients(gating, linear, gating, alpha, limit, GATE)
     return hidden
 

@@ -70,6 +70,20 @@ def test_the_layer_is_as_accurate_as_the_pytorch_path_and_repeats(kind, n_tokens
 
 
 @pytest.mark.hopper
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_training_rounds_the_activation_as_inference_does(batch_invariant):
+    """At weight 1, a routing weight's gradient is its expert's output times the output's gradient."""
+    arguments = layer("fp8", 160, "cuda") | {"batch_invariant": batch_invariant}
+    arguments |= {"expert_ids": arguments["expert_ids"][:, :1], "weights": torch.ones(160, 1, device="cuda")}
+    inferred = moe_experts(**arguments)
+    weights = arguments["weights"].requires_grad_()
+    out = moe_experts(**arguments)
+    assert torch.equal(out, inferred)
+    (got,), expected = torch.autograd.grad(out, weights, inferred), inferred.double().square().sum(1, keepdim=True)
+    assert error(got, expected) < 1e-3 * expected.norm()
+
+
+@pytest.mark.hopper
 @pytest.mark.sanitize
 @pytest.mark.parametrize("kind", ["mxfp4", "fp8"])
 @pytest.mark.parametrize("n_tokens", [1, 160])
