@@ -12,6 +12,7 @@ from torch import Tensor
 from .._core.gradients import Gradients
 from .._core.rows import upcast
 from ..weights import Projection, round_rows
+from . import few_rows
 from .rows import take
 
 Spans = list[tuple[int, slice]]
@@ -43,6 +44,9 @@ def product(rows: Tensor, projection: Projection, spans: Spans, out: Tensor | No
         rows = round_rows(rows, projection.format)
         total = rows.new_empty(out.shape)
     for expert, span in spans:
+        if few_rows.takes(rows[span], projection):
+            total[span] = few_rows.multiply(rows[span], projection, expert)
+            continue
         matrix = _matrix(projection, expert, rows.dtype)
         if projection.bias is None:
             torch.mm(rows[span], matrix, out=total[span])

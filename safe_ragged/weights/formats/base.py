@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._core.checks import check_devices, check_size, check_tensor
+from .blocks import scale_blocks_
 
 WHOLE_ROW = 2**31
 """The `input_block` of rows that have one scale each. No row is as wide."""
@@ -23,6 +24,17 @@ class Packed(NamedTuple):
     """The tensor that `Format.extra` names."""
 
 
+class Scaling(NamedTuple):
+    """What makes weights of a matrix's codes, with a row for each output."""
+
+    scales: Tensor
+    """`[out, blocks of in]`, in float32."""
+    zeros: Tensor | None = None
+    """`[out, blocks of in]`, as integers."""
+    factors: Tensor | None = None
+    """`[out]`, in float32."""
+
+
 @dataclass(frozen=True, eq=False)
 class Format:
     """How a projection's matrices are stored. `format_for` keeps one instance for each set of fields."""
@@ -34,6 +46,8 @@ class Format:
     scale_dtypes: ClassVar[tuple[torch.dtype, ...]]
     per_value: ClassVar[int] = 1
     """The weights in one element of `values`."""
+    unit: ClassVar[float] = 1.0
+    """A power of two. What `decode` gives, times its scale and factor in `scaling`, is the weight times this."""
     extra: ClassVar[str | None] = None
     """The field of `QuantizedWeights` that holds the format's third tensor, if it can have one."""
     has_partial_blocks: ClassVar[bool] = False
@@ -91,9 +105,22 @@ class Format:
         """The outputs that share an entry of the third tensor, where that varies with its shape, and otherwise 0."""
         return 0
 
+    def decode(self, values: Tensor, zeros: Tensor | None) -> Tensor:
+        """The codes of some outputs, less their zero points: `[outputs, in]`, in the dtype that is quickest."""
+        raise NotImplementedError
+
+    def scaling(self, values: Tensor, scales: Tensor, extra: Tensor | None) -> Scaling:
+        """Of one expert's matrix."""
+        raise NotImplementedError
+
     def unpack(self, values: Tensor, scales: Tensor, extra: Tensor | None) -> Tensor:
         """One expert's matrix: `[out, in]`, in float32."""
-        raise NotImplementedError
+        scaling = self.scaling(values, scales, extra)
+        matrix = self.decode(values, scaling.zeros).float()
+        if self.unit != 1:
+            matrix /= self.unit
+        scale_blocks_(matrix, self.block[1], scaling.scales)
+        return matrix if scaling.factors is None else matrix.mul_(scaling.factors[:, None])
 
     def pack(self, matrix: Tensor, with_zero_points: bool) -> Packed:
         """Round one expert's matrix, `[out, in]`, to nearest. A NaN or an infinity makes its block NaN."""

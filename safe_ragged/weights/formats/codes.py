@@ -6,11 +6,16 @@ import torch
 from torch import Tensor
 
 from ..._core.checks import FLOATS
+from ..._core.dispatch import PLAIN_TYPES
 from .blocks import largest_in_blocks
 
 E2M1_MAX = 6.0
 E4M3_MAX = 448.0
 SMALLEST_SCALE = 2.0**-126
+# With its exponent at the low end of float16's, a number's bits stand for this share of it. So do a subnormal's.
+E2M1_UNIT = 2.0**-14
+E4M3_UNIT = 2.0**-8
+_SIGN = -0x8000
 
 
 class Rounded(NamedTuple):
@@ -21,9 +26,16 @@ class Rounded(NamedTuple):
     zeros: Tensor
 
 
+def _split(words: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each word as several of a narrower dtype, low bits first. `view` alone refuses some strides of a size of 1."""
+    return words.contiguous().unsqueeze(-1).view(dtype).flatten(-2)
+
+
 def split_nibbles(words: Tensor) -> Tensor:
-    """`[..., n]` of uint8 or int32 to `[..., 2 * n]` or `[..., 8 * n]`, low nibble first."""
-    return torch.stack([words >> shift & 15 for shift in range(0, 8 * words.element_size(), 4)], -1).flatten(-2)
+    """`[..., n]` of uint8 or int32 to int8 `[..., 2 * n]` or `[..., 8 * n]`, low nibble first."""
+    pairs = _split(words, torch.uint8).short()
+    # 15 more of the high nibble move it to the high byte.
+    return _split(pairs.add_(pairs & 0xF0, alpha=15), torch.int8)
 
 
 def join_nibbles(codes: Tensor, dtype: torch.dtype) -> Tensor:
@@ -41,11 +53,21 @@ def exponent_above(scales: Tensor) -> Tensor:
     return (scales.view(torch.int32) + 0x7FFFFF) >> 23
 
 
-def e2m1_values(pairs: Tensor) -> Tensor:
-    """From uint8 `[..., n]` to float32 `[..., 2 * n]`."""
-    codes = split_nibbles(pairs).short()
-    # At the low end of float16's exponent, the same bits are 2^-14 of the value, the subnormal 0.5 too.
-    return ((codes & 7) << 9 | (codes & 8) << 12).view(torch.float16).float().mul_(2.0**14)
+def e2m1_halves(pairs: Tensor) -> Tensor:
+    """From uint8 `[..., n]` to float16 `[..., 2 * n]`: each number times `E2M1_UNIT`."""
+    # The product puts each nibble at the top of its own 16 bits. The shift leaves a copy of the sign there.
+    tops = pairs.int().mul_(2**12 + 2**24)
+    return _split(tops, torch.int16).bitwise_right_shift_(3).bitwise_and_(_SIGN | 0x0E00).view(torch.float16)
+
+
+def e4m3_halves(codes: Tensor) -> Tensor:
+    """From e4m3 to float16: each number times `E4M3_UNIT`."""
+    signed = codes.view(torch.int8)
+    # On a CPU, moving the bits is several times as fast as PyTorch's conversion. But it would make a number of NaN.
+    can_read = not torch.compiler.is_compiling() and type(codes) in PLAIN_TYPES and codes.is_cpu and codes.numel()
+    if can_read and signed.max().item() < 0x7F and codes.view(torch.uint8).max().item() < 0xFF:
+        return signed.short().mul_(2**7).bitwise_and_(_SIGN | 0x3F80).view(torch.float16)
+    return codes.half().mul_(E4M3_UNIT)
 
 
 def round_to_e2m1(scaled: Tensor) -> Tensor:

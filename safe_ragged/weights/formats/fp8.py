@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ..._core.checks import FLOATS, check_size, check_tensor
-from .base import Format, Packed
+from .base import Format, Packed, Scaling
 from .blocks import from_blocks, to_blocks
-from .codes import round_to_e4m3, scale_value
+from .codes import E4M3_UNIT, e4m3_halves, round_to_e4m3, scale_value
 
 
 class FP8(Format):
@@ -17,6 +17,7 @@ class FP8(Format):
     bits = 8
     value_dtype = torch.float8_e4m3fn
     scale_dtypes = (*FLOATS, torch.uint8)
+    unit = E4M3_UNIT
     has_partial_blocks = True
     options = ("block", "quantize_input")
     default_block = (128, 128)
@@ -44,8 +45,12 @@ class FP8(Format):
             scales = scales.index_select(1, outputs // length * n_blocks + outputs % length // height)
         return scales, (common, block[1])
 
-    def unpack(self, values: Tensor, scales: Tensor, extra: Tensor | None) -> Tensor:
-        return from_blocks(to_blocks(values, self.block) * scale_value(scales)[:, None, :, None], values)
+    def decode(self, values: Tensor, zeros: Tensor | None) -> Tensor:
+        return e4m3_halves(values)
+
+    def scaling(self, values: Tensor, scales: Tensor, extra: Tensor | None) -> Scaling:
+        block_of_output = torch.arange(values.shape[0], device=values.device) // self.block[0]
+        return Scaling(scale_value(scales).index_select(0, block_of_output))
 
     def pack(self, matrix: Tensor, with_zero_points: bool) -> Packed:
         codes, scales = round_to_e4m3(to_blocks(matrix, self.block), power_of_two=False)

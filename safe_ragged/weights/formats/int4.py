@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._core.checks import FLOATS, check_size, check_tensor
-from .base import Format, Packed
+from .base import Format, Packed, Scaling
 from .blocks import from_blocks, to_blocks
 from .codes import join_nibbles, round_to_integers, split_nibbles
 
@@ -29,10 +29,16 @@ class Int4(Format):
             check_size("zero_points", extra, 1, (values.shape[1] + 7) // 8, "one for every 8 outputs")
             check_size("zero_points", extra, 2, scales.shape[2], "the groups of scales")
 
-    def unpack(self, values: Tensor, scales: Tensor, extra: Tensor | None) -> Tensor:
-        codes = split_nibbles(values).unflatten(1, (scales.shape[1], self.block[1]))
-        zeros = 8 if extra is None else split_nibbles(extra.T).T[: values.shape[0], :, None]
-        return codes.sub_(zeros).float().mul_(scales[..., None]).flatten(1)
+    def decode(self, values: Tensor, zeros: Tensor | None) -> Tensor:
+        codes = split_nibbles(values)
+        if zeros is None:
+            return codes.sub_(8)
+        return codes.view(*zeros.shape, self.block[1]).sub_(zeros.unsqueeze(2)).flatten(1)
+
+    def scaling(self, values: Tensor, scales: Tensor, extra: Tensor | None) -> Scaling:
+        return Scaling(
+            scales.float(), None if extra is None else split_nibbles(extra.T).T[: values.shape[0]].contiguous()
+        )
 
     def pack(self, matrix: Tensor, with_zero_points: bool) -> Packed:
         codes, scales, zeros = round_to_integers(to_blocks(matrix, self.block), 4, with_zero_points, matrix.dtype)

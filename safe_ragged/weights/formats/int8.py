@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..._core.checks import FLOATS, check_size, check_tensor
-from .base import Format, Packed
+from .base import Format, Packed, Scaling
 from .blocks import from_blocks, to_blocks
 from .codes import round_to_integers
 
@@ -26,11 +26,13 @@ class Int8(Format):
             check_size("zero_points", extra, 1, values.shape[1], "one for each output")
             check_size("zero_points", extra, 2, scales.shape[2], "the groups of scales")
 
-    def unpack(self, values: Tensor, scales: Tensor, extra: Tensor | None) -> Tensor:
-        groups = values.float().unflatten(1, (scales.shape[1], self.block[1]))
-        if extra is not None:
-            groups -= extra[..., None]
-        return groups.mul_(scales[..., None]).flatten(1)
+    def decode(self, values: Tensor, zeros: Tensor | None) -> Tensor:
+        if zeros is None:
+            return values
+        return values.short().view(*zeros.shape, self.block[1]).sub_(zeros.unsqueeze(2)).flatten(1)
+
+    def scaling(self, values: Tensor, scales: Tensor, extra: Tensor | None) -> Scaling:
+        return Scaling(scales.float(), None if extra is None else extra.short())
 
     def pack(self, matrix: Tensor, with_zero_points: bool) -> Packed:
         codes, scales, zeros = round_to_integers(to_blocks(matrix, self.block), 8, with_zero_points, matrix.dtype)

@@ -3,9 +3,17 @@
 import torch
 from torch import Tensor
 
-from .base import Format, Packed
+from .base import Format, Packed, Scaling
 from .blocks import from_blocks, largest_in_blocks, to_blocks
-from .codes import E2M1_MAX, e2m1_values, exponent_above, join_nibbles, round_to_e2m1, scale_value
+from .codes import (
+    E2M1_MAX,
+    E2M1_UNIT,
+    e2m1_halves,
+    exponent_above,
+    join_nibbles,
+    round_to_e2m1,
+    scale_value,
+)
 
 
 class MXFP4(Format):
@@ -14,15 +22,18 @@ class MXFP4(Format):
     value_dtype = torch.uint8
     scale_dtypes = (torch.uint8,)
     per_value = 2
+    unit = E2M1_UNIT
     options = ("quantize_input",)
     default_block = (1, 32)
 
     def is_valid(self) -> bool:
         return self.block == self.default_block
 
-    def unpack(self, values: Tensor, scales: Tensor, extra: Tensor | None) -> Tensor:
-        groups = e2m1_values(values).unflatten(1, (scales.shape[1], self.block[1]))
-        return groups.mul_(scale_value(scales)[..., None]).flatten(1)
+    def decode(self, values: Tensor, zeros: Tensor | None) -> Tensor:
+        return e2m1_halves(values)
+
+    def scaling(self, values: Tensor, scales: Tensor, extra: Tensor | None) -> Scaling:
+        return Scaling(scale_value(scales))
 
     def pack(self, matrix: Tensor, with_zero_points: bool) -> Packed:
         blocks = to_blocks(matrix, self.block)

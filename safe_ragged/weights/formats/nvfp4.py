@@ -8,9 +8,19 @@ import torch
 from torch import Tensor
 
 from ..._core.checks import check_tensor
-from .base import Format, Packed
+from .base import Format, Packed, Scaling
 from .blocks import from_blocks, largest_in_blocks, to_blocks
-from .codes import E2M1_MAX, E4M3_MAX, SMALLEST_SCALE, e2m1_values, join_nibbles, round_to_e2m1
+from .codes import (
+    E2M1_MAX,
+    E2M1_UNIT,
+    E4M3_MAX,
+    E4M3_UNIT,
+    SMALLEST_SCALE,
+    e2m1_halves,
+    e4m3_halves,
+    join_nibbles,
+    round_to_e2m1,
+)
 
 _SMALLEST_E4M3 = 2.0**-9
 
@@ -21,6 +31,7 @@ class NVFP4(Format):
     value_dtype = torch.uint8
     scale_dtypes = (torch.float8_e4m3fn,)
     per_value = 2
+    unit = E2M1_UNIT * E4M3_UNIT
     extra = "factors"
     default_block = (1, 16)
 
@@ -38,11 +49,13 @@ class NVFP4(Format):
         assert extra is not None
         return values.shape[1] // int(extra.shape[1])
 
-    def unpack(self, values: Tensor, scales: Tensor, extra: Tensor | None) -> Tensor:
+    def decode(self, values: Tensor, zeros: Tensor | None) -> Tensor:
+        return e2m1_halves(values)
+
+    def scaling(self, values: Tensor, scales: Tensor, extra: Tensor | None) -> Scaling:
         assert extra is not None
-        groups = e2m1_values(values).unflatten(1, (scales.shape[1], self.block[1]))
         factors = extra.repeat_interleave(values.shape[0] // extra.shape[0])
-        return groups.mul_(scales.float()[..., None]).flatten(1).mul_(factors[:, None])
+        return Scaling(e4m3_halves(scales).float(), factors=factors)
 
     def pack(self, matrix: Tensor, with_zero_points: bool) -> Packed:
         blocks = to_blocks(matrix, self.block)

@@ -1,0 +1,74 @@
+"""The expert layer at one token on the CPU, with packed matrices beside dense ones. It needs no GPU."""
+
+import argparse
+import functools
+import platform
+import re
+import time
+from pathlib import Path
+
+import torch
+
+from safe_ragged import moe_experts, quantize
+
+from . import report
+from .layers import LAYERS
+
+FORMATS = {
+    "MXFP4": ("mxfp4", {}),
+    "NVFP4": ("nvfp4", {}),
+    "int4": ("int4", {}),
+    "int4, zero points": ("int4", {"group_size": 64, "zero_points": True}),
+    "FP8": ("fp8", {}),
+    "int8": ("int8", {}),
+}
+_ROUNDS = 10
+
+
+def _repeated(w, n_experts):
+    """One expert's matrix for all, each in memory of its own. Rounding them all would take most of the run."""
+    return torch.utils._pytree.tree_map(lambda tensor: torch.cat([tensor] * n_experts), w)
+
+
+def _seconds(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def measure(layer, dtype):
+    """The contenders take turns, which keeps each one's weights out of the cache. Each figure is a minimum."""
+    shapes = (2 * layer.inner, layer.hidden), (layer.hidden, layer.inner)
+    dense = [(torch.randn(1, *shape) * shape[1] ** -0.5).to(dtype) for shape in shapes]
+    matrices = {"dense": [_repeated(w, layer.k).mT for w in dense]}
+    for name, (format, options) in FORMATS.items():
+        matrices[name] = [_repeated(quantize(w.mT, format, **options), layer.k) for w in dense]
+    token = torch.randn(1, layer.hidden, dtype=dtype), torch.arange(layer.k)[None], torch.rand(1, layer.k, dtype=dtype)
+    calls = {name: functools.partial(moe_experts, *token, *its) for name, its in matrices.items()}
+    samples = [{name: _seconds(call) for name, call in calls.items()} for _ in range(_ROUNDS)]
+    best = {name: min(sample[name] for sample in samples) for name in calls}
+    labels = {"Layer": layer.name, "Dtype": str(dtype).removeprefix("torch."), "Dense, ms": 1000 * best["dense"]}
+    return labels | {name: best[name] / best["dense"] for name in FORMATS}
+
+
+def _machine():
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    cpu = f"{name[1] if name else platform.processor()} ({torch.backends.cpu.get_cpu_capability()})"
+    return f"{cpu}, threads: {torch.get_num_threads()}, torch {torch.__version__}"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
+    parser.add_argument("--docs", action="store_true", help="put the table into docs/")
+    arguments = parser.parse_args()
+    torch.manual_seed(0)
+    rows = [measure(layer, dtype) for layer in LAYERS for dtype in (torch.bfloat16, torch.float32)]
+    result = {"rows": rows, "machine": _machine()}
+    print(report.table(result))
+    if arguments.docs:
+        report.update_manual({"cpu": result})
+
+
+if __name__ == "__main__":
+    main()
