@@ -18,14 +18,15 @@ from pathlib import Path
 
 import torch
 
+from safe_ragged.fuzz import check
+from safe_ragged.fuzz.cases import draw
 from safe_ragged.kernels.gemm import KERNELS
 from safe_ragged.kernels.runtime import hardware
 from tests.support.ahead_of_time import compile_only
 from tests.support.machine_code import listing, unwritten_reads
 from tests.support.products import HOPPER, on_hardware, watching
 
-from . import check, running
-from .cases import draw
+from . import running
 from .coverage import cover, hardware_for, paths, unfilled_tensors
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

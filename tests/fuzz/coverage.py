@@ -11,11 +11,10 @@ import random
 import torch
 
 from safe_ragged import quantize
+from safe_ragged.fuzz import check
+from safe_ragged.fuzz.cases import SCHEMES, draw, slice_sizes, tensors_of
 from safe_ragged.kernels.gemm import KERNELS
 from tests.support.products import HOPPER, planning
-
-from . import check
-from .cases import SCHEMES, draw, slice_sizes, tensors_of
 
 # So many seeds meet each kernel with each set of tiles. `test_fuzz` fails if they miss a kernel or a tuned tile.
 N_SEEDS = 700

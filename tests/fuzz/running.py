@@ -4,12 +4,12 @@ import os
 
 import torch
 
+from safe_ragged.fuzz import check
+from safe_ragged.fuzz.cases import slice_sizes, tensors_of
 from safe_ragged.kernels.runtime import hardware
 from tests.support.poison import poisoned_memory
 from tests.support.products import on_hardware, watching
 
-from . import check
-from .cases import slice_sizes, tensors_of
 from .coverage import hardware_for, reached_by
 
 SHORTCUTS = os.environ.get("SAFE_RAGGED_SHORTCUTS") != "0"

@@ -8,13 +8,14 @@ import torch
 
 pytest.importorskip("triton")
 
+from safe_ragged.fuzz import check
+from safe_ragged.fuzz.cases import SCHEMES, draw, slice_sizes, tensors_of
 from safe_ragged.kernels.gemm import KERNELS, sm90
 from safe_ragged.kernels.gemm.portable import table
 from safe_ragged.weights import FORMATS
 from tests.support.products import HOPPER
 
-from . import check, coverage, running
-from .cases import SCHEMES, draw, slice_sizes, tensors_of
+from . import coverage, running
 
 
 @pytest.mark.parametrize("first", range(0, 600, 200))

@@ -11,11 +11,11 @@ from safetensors.torch import load_file  # noqa: E402
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8GroupedLinear  # noqa: E402
 
 from safe_ragged import quantize  # noqa: E402
+from safe_ragged.fuzz.check import rounded_rows  # noqa: E402
 from safe_ragged.transformers import fp8, register  # noqa: E402
 from tests.support import checkpoints, oracle  # noqa: E402
 from tests.support.checkpoints import load  # noqa: E402
 from tests.support.models import OperatorLog, assert_same, output_and_gradients, small_model, token_ids  # noqa: E402
-from tests.support.packed import rounded_rows  # noqa: E402
 
 register()
 

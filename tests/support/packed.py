@@ -70,13 +70,3 @@ def by_definition(w, block):
     n_experts, n_in, n_out = w.shape
     matrices = [[[weight(e, i, o) for o in range(n_out)] for i in range(n_in)] for e in range(n_experts)]
     return torch.tensor(matrices, dtype=torch.float64)
-
-
-def rounded_rows(rows, width, power_of_two=False):
-    """`rows` as e4m3 with a scale for every `width` columns, in float64, with the gradient of the identity."""
-    parts = []
-    for part in rows.detach().float().split(width, -1):
-        scale = (part.abs().amax(-1, keepdim=True) * (1 / 448)).clamp(min=2.0**-126)
-        scale = scale.double().log2().ceil().exp2().float() if power_of_two else scale
-        parts.append((part * (1 / scale)).clamp(-448, 448).to(torch.float8_e4m3fn).double() * scale)
-    return torch.cat(parts, -1) + (rows - rows.detach())

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from safe_ragged import QuantizedWeights, make_ragged_tensor_metadata, moe_experts, quantize, ragged_matmul
+from safe_ragged.fuzz.check import rounded_rows
 from tests.support import oracle
 from tests.support.accuracy import assert_as_accurate_as_pytorch, error, outputs_and_gradients
 from tests.support.layers import ACTIVATIONS, layer_inputs, loop, ours
-from tests.support.packed import around, dequantized, packed, rounded_rows
+from tests.support.packed import around, dequantized, packed
 
 FP8 = torch.float8_e4m3fn
 

@@ -1,15 +1,17 @@
 """Run a case through the library and through a plain float32 loop, and compare them row by row."""
 
-import functools
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-import safe_ragged
-from safe_ragged import LoRA
-from tests.support.packed import rounded_rows
-
-from .cases import CLAMPS, SCHEMES, routing_of, slice_sizes
+from .. import LoRA, make_ragged_tensor_metadata, moe_experts, ragged_matmul, sorted_experts
+from ..weights.schemes import InputRounding
+from .cases import CLAMPS, SCHEMES, Case, Tensors, routing_of, slice_sizes
 
 LORA_SCALE = 0.5
 # Of a row's norm. Each is a few roundings in that dtype.
@@ -19,7 +21,7 @@ TOLERANCES = {torch.bfloat16: 0.02, torch.float16: 0.003, torch.float32: 1e-4}
 ROUNDED_ROWS, ROUNDED_ACTIVATION = 0.01, 1 / 8
 
 
-def _gather_of(case):
+def _gather_of(case: Case) -> Tensor | None:
     """For half the cases of `ragged_matmul`. Some indices lie outside `x`."""
     if case.seed % 2:
         return torch.randint(
@@ -28,7 +30,7 @@ def _gather_of(case):
     return None
 
 
-def _with_gradients(case, tensors, function):
+def _with_gradients(case: Case, tensors: Tensors, function: Callable[[Tensors], Tensor]) -> dict[str, Tensor]:
     """The output, and the gradient of each trained tensor, by name."""
     names = [name for name in case.trained if isinstance(tensors.get(name), torch.Tensor)]
     leaves = {name: tensors[name].detach().requires_grad_() for name in names}
@@ -37,21 +39,21 @@ def _with_gradients(case, tensors, function):
     return {"output": out.detach(), **dict(zip(names, gradients, strict=True))}
 
 
-def ours(case, tensors):
+def ours(case: Case, tensors: Tensors) -> dict[str, Tensor]:
     device, (ids, expert_map, _) = tensors["x"].device, routing_of(case)
 
-    def call(t):
+    def call(t: Tensors) -> Tensor:
         if case.function == "ragged_matmul":
-            metadata = safe_ragged.make_ragged_tensor_metadata(slice_sizes(case).to(device), case.n_tokens)
+            metadata = make_ragged_tensor_metadata(slice_sizes(case).to(device), case.n_tokens)
             gather = None if (gather := _gather_of(case)) is None else gather.to(device)
-            return safe_ragged.ragged_matmul(t["x"], t["w_up"], metadata, bias=t.get("b_up"), gather_indx=gather)
+            return ragged_matmul(t["x"], t["w_up"], metadata, bias=t.get("b_up"), gather_indx=gather)
         activation = CLAMPS.get(case.activation, case.activation)
-        options = {"b_up": t.get("b_up"), "b_down": t.get("b_down"), "activation": activation}
+        options: dict[str, Any] = {"b_up": t.get("b_up"), "b_down": t.get("b_down"), "activation": activation}
         if case.function == "sorted_experts":
-            return safe_ragged.sorted_experts(t["x"], slice_sizes(case).to(device), t["w_up"], t["w_down"], **options)
+            return sorted_experts(t["x"], slice_sizes(case).to(device), t["w_up"], t["w_down"], **options)
         for name in ("up", "down"):
             options[f"lora_{name}"] = LoRA(t[f"{name}_a"], t[f"{name}_b"], LORA_SCALE) if f"{name}_a" in t else None
-        return safe_ragged.moe_experts(
+        return moe_experts(
             t["x"], ids.to(device), t["weights"], t["w_up"], t["w_down"], **options,
             expert_map=None if expert_map is None else expert_map.to(device), batch_invariant=case.invariant,
         )  # fmt: skip
@@ -59,7 +61,7 @@ def ours(case, tensors):
     return _with_gradients(case, tensors, call)
 
 
-def _activate(pre, name, slack):
+def _activate(pre: Tensor, name: str, slack: float) -> Tensor:
     """A clamp passes the gradient up to `slack` beyond its limit."""
     if name == "relu2":
         return pre.relu() ** 2
@@ -69,19 +71,29 @@ def _activate(pre, name, slack):
         linear = linear.detach().clamp(-limit, limit) + (linear - linear.detach()) * (linear.abs() <= limit + slack)
         return gate * torch.sigmoid(clamp.alpha * gate) * (linear + clamp.offset)
     gate, linear = pre.chunk(2, dim=1)
-    return {"swiglu": silu, "geglu": gelu, "geglu_tanh": functools.partial(gelu, approximate="tanh")}[name](
-        gate
-    ) * linear
+    if name == "swiglu":
+        return silu(gate) * linear
+    return gelu(gate, approximate={"geglu": "none", "geglu_tanh": "tanh"}[name]) * linear
 
 
-def _rounding(case, name):
-    return SCHEMES[getattr(case, name)].options.get("quantize_input")
+def rounded_rows(rows: Tensor, width: int, power_of_two: bool = False) -> Tensor:
+    """`rows` as e4m3 with a scale for every `width` columns, in float64, with the gradient of the identity."""
+    parts = []
+    for part in rows.detach().float().split(width, -1):
+        scale = (part.abs().amax(-1, keepdim=True) * (1 / 448)).clamp(min=2.0**-126)
+        scale = scale.double().log2().ceil().exp2().float() if power_of_two else scale
+        parts.append((part * (1 / scale)).clamp(-448, 448).to(torch.float8_e4m3fn).double() * scale)
+    return torch.cat(parts, -1) + (rows - rows.detach())
 
 
-def loop(case, tensors, slack=0.0):
+def _rounding(case: Case, name: str) -> InputRounding:
+    return SCHEMES[getattr(case, name)].options.get("quantize_input", False)
+
+
+def loop(case: Case, tensors: Tensors, slack: float = 0.0) -> dict[str, Tensor]:
     experts = routing_of(case)[2].to(tensors["x"].device)
 
-    def project(t, name, rows, e):
+    def project(t: Tensors, name: str, rows: Tensor, e: int) -> Tensor:
         w, rounding = t[f"w_{name}"], _rounding(case, name)
         w = w[e] if isinstance(w, torch.Tensor) else dense[name][e]
         width = rows.shape[1] if rounding == "token" else 128
@@ -90,7 +102,7 @@ def loop(case, tensors, slack=0.0):
             out = out + LORA_SCALE * (rows @ t[f"{name}_a"][e]) @ t[f"{name}_b"][e]
         return out + t[f"b_{name}"][e] if f"b_{name}" in t else out
 
-    def call(t):
+    def call(t: Tensors) -> Tensor:
         x, out = t["x"], torch.zeros_like(t["grad"])
         if case.function == "ragged_matmul" and (gather := _gather_of(case)) is not None:
             x = torch.cat([x, x.new_zeros(1, case.hidden)])[gather.to(x.device)]
@@ -107,7 +119,7 @@ def loop(case, tensors, slack=0.0):
     return _with_gradients(case, plain, call)
 
 
-def faults(case, tensors, results):
+def faults(case: Case, tensors: Tensors, results: dict[str, Tensor]) -> list[str]:
     """A line for each result with a row that is wrong."""
     tolerance = max(TOLERANCES[case.dtype], ROUNDED_ROWS * bool(_rounding(case, "up")))
     tolerance = max(tolerance, ROUNDED_ACTIVATION * bool(_rounding(case, "down") and "w_down" in tensors))

@@ -1,18 +1,37 @@
 """Draw a call of the expert layer from a seed, and make its tensors."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 import random
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypedDict
 
 import torch
+from torch import Tensor
 
-from safe_ragged import ClampedSwiGLU, quantize
+from ..activations import ClampedSwiGLU
+from ..weights import QuantizedWeights, quantize
+from ..weights.quantized import FormatName
+from ..weights.schemes import InputRounding
+
+Tensors = dict[str, Any]
+"""By name. The matrices may be `QuantizedWeights`, and all else is a `Tensor`."""
+
+
+class Options(TypedDict, total=False):
+    """Of `quantize`."""
+
+    block: tuple[int, int]
+    group_size: int
+    zero_points: bool
+    quantize_input: InputRounding
 
 
 class Scheme(NamedTuple):
-    format: str | None
-    options: dict
+    format: FormatName | None
+    options: Options
     unit: int
     """The inputs are a multiple of this."""
     share: int
@@ -55,35 +74,35 @@ class Case:
     up: str
     down: str
     activation: str
-    biases: tuple
-    ranks: tuple
+    biases: tuple[bool, ...]
+    ranks: tuple[int, ...]
     """Whether each projection has a bias, and the rank of its adapter or 0."""
     x_layout: str
-    w_layouts: tuple
+    w_layouts: tuple[str, ...]
     hidden: int
     inner: int
     n_experts: int
     k: int
     n_tokens: int
     routing: str
-    trained: tuple
+    trained: tuple[str, ...]
     """Of `LEAVES`, those that get a gradient if the case has them."""
     invariant: bool
     hardware: str
-    tiles: tuple = ()
+    tiles: tuple[tuple[int, ...], ...] = ()
     """For the products in turn. The others choose their own."""
 
-    def with_widths(self, hidden, inner):
+    def with_widths(self, hidden: float, inner: float) -> Case:
         """Rounded up to what the formats take."""
         up, down = SCHEMES[self.up].unit, SCHEMES[self.down].unit
         return dataclasses.replace(self, hidden=math.ceil(hidden / up) * up, inner=math.ceil(inner / down) * down)
 
 
-def draw(seed, small=False):
+def draw(seed: int, small: bool = False) -> Case:
     """A `small` case suits a CPU."""
     rng = random.Random(seed)
 
-    def pick(**shares):
+    def pick(**shares: int) -> str:
         return rng.choices(list(shares), list(shares.values()))[0]
 
     function = pick(moe_experts=8, sorted_experts=1, ragged_matmul=1)
@@ -110,7 +129,7 @@ def draw(seed, small=False):
     ).with_widths(rng.choice(widths), rng.choice(widths))  # fmt: skip
 
 
-def routing_of(case):
+def routing_of(case: Case) -> tuple[Tensor, Tensor | None, Tensor]:
     """Return the ids as they are passed, their map or None, and the experts that they stand for, with -1 for none."""
     generator, n_experts, shape = torch.Generator().manual_seed(case.seed), case.n_experts, (case.n_tokens, case.k)
     spread = torch.rand(shape, generator=generator)
@@ -127,12 +146,12 @@ def routing_of(case):
     return (n_experts - experts).int(), expert_map, experts
 
 
-def slice_sizes(case):
+def slice_sizes(case: Case) -> Tensor:
     experts = routing_of(case)[2]
     return torch.bincount(experts[experts >= 0], minlength=case.n_experts)
 
 
-def _laid_out(tensor, layout):
+def _laid_out(tensor: Tensor, layout: str) -> Tensor:
     """The same values. All gaps in the storage are NaN."""
     if layout in ("transposed", "out_in"):
         return tensor.mT.contiguous().mT
@@ -142,21 +161,27 @@ def _laid_out(tensor, layout):
     return tensor.new_full((*tensor.shape[:-1], width + 16), torch.nan)[..., first : first + width].copy_(tensor)
 
 
-def tensors_of(case, device, normal=None, pack=None):
+def tensors_of(
+    case: Case,
+    device: torch.device | str,
+    normal: Callable[[tuple[int, ...], float], Tensor] | None = None,
+    pack: Callable[[tuple[int, ...], Scheme], QuantizedWeights] | None = None,
+) -> Tensors:
     """The case's `LEAVES` by name, and "grad". Every result then has elements of about 1."""
     generator = torch.Generator().manual_seed(case.seed)
     normal = normal or (lambda shape, std: (torch.randn(shape, generator=generator) * std).to(device, case.dtype))
-    pack = pack or (lambda shape, its: quantize(normal(shape, shape[1] ** -0.5), its.format, **its.options))
     n, width = case.n_experts, case.inner * (1 if case.activation == "relu2" else 2)
-    tensors = {"x": _laid_out(normal((case.n_tokens, case.hidden), 1), case.x_layout)}
+    tensors: Tensors = {"x": _laid_out(normal((case.n_tokens, case.hidden), 1), case.x_layout)}
     if case.function == "moe_experts":
         weights = normal((case.n_tokens, case.k), 1).sigmoid()
         tensors["weights"] = weights.float() if case.seed % 4 == 0 else weights
     projections = [("up", case.hidden, width), ("down", case.inner, case.hidden)]
     for i, (name, n_in, n_out) in enumerate(projections[: 1 if case.function == "ragged_matmul" else 2]):
         scheme, shape, rank = SCHEMES[getattr(case, name)], (n, n_in, n_out), case.ranks[i]
-        if scheme.format:
+        if scheme.format and pack:
             tensors[f"w_{name}"] = pack(shape, scheme)
+        elif scheme.format:
+            tensors[f"w_{name}"] = quantize(normal(shape, n_in**-0.5), scheme.format, **scheme.options)
         else:
             tensors[f"w_{name}"] = _laid_out(normal(shape, n_in**-0.5), case.w_layouts[i])
         if case.biases[i]:
