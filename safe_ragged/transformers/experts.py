@@ -4,39 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import activations
 from transformers.integrations.moe import _default_apply_gate
-from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from .._core.checks import FLOATS
-from ..activations import Activation, ClampedSwiGLU
+from ..activations import Activation
 from ..moe import run_experts
 from ..routing import route
 from ..weights import LoRA, QuantizedWeights
+from .clamps import clamped_gate
 from .packed import packed_weights, static_scales
 from .static import Step, experts_of_rows, static_experts
 
 NAME = "safe_ragged"
 # What `register` has set. Dynamo guards on it, so a compiled model follows a change.
 OPTIONS: dict[str, Any] = {"batch_invariant": False}
-
-
-def _is_clamped_swiglu(apply_gate: Callable[[Any, Tensor], Tensor]) -> bool:
-    """Try a gate on values both sides of its limit, since a release or a user's patch may have changed it."""
-    values = torch.linspace(-9, 9, 13, dtype=torch.float64, device="cpu")
-    pre = torch.cartesian_prod(values, values).view(13, 26)
-    try:
-        return torch.allclose(apply_gate(SimpleNamespace(alpha=1.5, limit=4.0), pre), ClampedSwiGLU(1.5, 4.0)(pre))
-    except (AttributeError, RuntimeError):  # it takes more than these two constants, or has another shape
-        return False
-
-
-_CLAMPED_GATE = GptOssExperts._apply_gate if _is_clamped_swiglu(GptOssExperts._apply_gate) else None
 
 
 def _is_modified(module: nn.Module) -> bool:
@@ -72,19 +58,22 @@ def _interleaved_gate(act_fn: Callable[[Tensor], Tensor], pre: Tensor) -> Tensor
     return act_fn(pre[:, 0::2]) * pre[:, 1::2]
 
 
+def custom_gate(experts: Any) -> Activation:
+    """A gate other than the default one: as a `ClampedSwiGLU` if it is that, and else as it is."""
+    has_silu = fused_name(getattr(experts, "act_fn", None)) == "swiglu"
+    gate = None if "_apply_gate" in experts.__dict__ else clamped_gate(experts, has_silu)
+    return experts._apply_gate if gate is None else gate
+
+
 def _activation(experts: Any) -> Activation:
     """Return a fused activation where it is the same function as the module's own, and else that function."""
     if not experts.has_gate:
         return without_gate(experts.act_fn)
-    if "_apply_gate" not in experts.__dict__:
-        apply_gate = type(experts)._apply_gate
-        if apply_gate is _CLAMPED_GATE:
-            return ClampedSwiGLU(experts.alpha, experts.limit)
-        if apply_gate is _default_apply_gate:
-            if not experts.is_concatenated:  # the default gate takes halves, whatever the class declares
-                return partial(_interleaved_gate, experts.act_fn)
-            return fused_name(experts.act_fn) or experts._apply_gate
-    return experts._apply_gate
+    if "_apply_gate" in experts.__dict__ or type(experts)._apply_gate is not _default_apply_gate:
+        return custom_gate(experts)
+    if not experts.is_concatenated:  # the default gate takes halves, whatever the class declares
+        return partial(_interleaved_gate, experts.act_fn)
+    return fused_name(experts.act_fn) or experts._apply_gate
 
 
 def own_activation(experts: Any) -> Callable[[Tensor], Tensor]:

@@ -12,7 +12,7 @@ from transformers.integrations.finegrained_fp8 import FP8Experts, FP8GroupedLine
 from ..activations import Activation
 from ..moe import run_experts
 from ..weights import LoRA, QuantizedWeights
-from .experts import OPTIONS, fused_name, norm_after, own_activation, up_name, without_gate
+from .experts import OPTIONS, custom_gate, fused_name, norm_after, own_activation, up_name, without_gate
 from .linear import add_bias, grouped_linear
 from .static import Step, scaled_product, static_experts
 
@@ -39,7 +39,7 @@ def _activation(experts: Any) -> Activation:
     is_known = "_apply_gate" not in experts.__dict__ and type(experts)._apply_gate is _PLAIN_GATE
     if is_known and all([getattr(experts, option, None) is None for option in _GATE_OPTIONS]):
         return fused_name(experts.act_fn) or experts._apply_gate
-    return experts._apply_gate
+    return custom_gate(experts)
 
 
 def _weights(module: Any, values: Tensor, scales: Tensor) -> QuantizedWeights:

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,13 +16,16 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 from transformers.activations import ACT2FN, SiLUActivation
 from transformers.integrations.moe import use_experts_implementation
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Experts
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from safe_ragged import transformers as integration
+from safe_ragged.transformers import clamps
 from tests.support.models import OperatorLog, assert_same, loss_of, randomize
 
 N_EXPERTS, HIDDEN, INNER = 4, 16, 24
+CLAMPED = ("DeepseekV4", "Glm5Next", "GptOss", "HYV4", "MiniMaxM3", "OpenAIPrivacyFilter")
 
 integration.register()
 
@@ -98,7 +102,8 @@ def test_every_shipped_class(module, name):
     if name == "ErgoExpertProjections":  # in transformers 5.25, a base class whose forward takes only k = 1
         (experts_class,) = experts_class.__subclasses__()
     takes_layer = "layer_idx" in inspect.signature(experts_class).parameters
-    compare(experts_class(AnyConfig(), 0) if takes_layer else experts_class(AnyConfig()))
+    is_fused = compare(experts_class(AnyConfig(), 0) if takes_layer else experts_class(AnyConfig()))
+    assert is_fused or not name.startswith(CLAMPED)
 
 
 @pytest.mark.parametrize("name", sorted(set(ACT2FN) - {"xielu"}))  # xielu's parameters are bfloat16
@@ -168,10 +173,33 @@ def test_a_replaced_gate_of_gpt_oss_is_called(where, monkeypatch):
     assert not compare(experts, compiled=True)
 
 
-def test_a_gate_replaced_before_the_import_is_not_taken_for_the_fused_one():
-    assert integration.experts._is_clamped_swiglu(GptOssExperts._apply_gate)
-    for gate in (other_gate, lambda self, pre: self.act_fn(pre), lambda self, pre: pre):
-        assert not integration.experts._is_clamped_swiglu(gate)
+def test_a_gate_that_differs_at_its_import_is_not_taken_for_the_fused_one():
+    own, clamp = DeepseekV4Experts._apply_gate, clamps.Clamp("limit", calls_act_fn=True)
+    assert clamps.computes(own, clamp)
+    others = [
+        other_gate,
+        lambda self, pre: pre,
+        lambda self, pre: own(self, pre) * getattr(self, "gain", 1),
+        lambda self, pre: own(self, pre.flip(1)),
+        lambda self, pre: own(self, pre).clamp(max=50),
+        lambda self, pre: own(SimpleNamespace(act_fn=self.act_fn, limit=4.0), pre),
+        lambda self, pre: self.act_fn(pre[:, :38]).clamp(max=self.limit) * pre[:, 38:].clamp(-self.limit, self.limit),
+    ]
+    assert [clamps.computes(gate, clamp) for gate in others] == [False] * len(others)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_activation_inside_a_clamp_is_called(change):
+    experts = DeepseekV4Experts(AnyConfig())
+    CHANGES[change](experts)
+    assert not compare(experts)
+
+
+@pytest.mark.parametrize(("limit", "is_fused"), [(3, True), (0.0, False), (nn.Parameter(torch.tensor(1.0)), False)])
+def test_a_clamp_is_fused_only_at_a_limit_that_is_a_positive_number(limit, is_fused):
+    experts = DeepseekV4Experts(AnyConfig())
+    experts.limit = limit
+    assert compare(experts, compiled=is_fused) == is_fused
 
 
 def test_gpt_oss_is_fused_with_its_own_constants():

@@ -10,7 +10,7 @@ transformers = pytest.importorskip("transformers", minversion="5.17")
 from safetensors.torch import load_file  # noqa: E402
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8GroupedLinear  # noqa: E402
 
-from safe_ragged import quantize  # noqa: E402
+from safe_ragged import ClampedSwiGLU, quantize  # noqa: E402
 from safe_ragged.fuzz.check import rounded_rows  # noqa: E402
 from safe_ragged.transformers import fp8, register  # noqa: E402
 from tests.support import checkpoints, oracle  # noqa: E402
@@ -211,6 +211,24 @@ def test_fp8_experts_with_a_clamped_gate_and_a_scale_for_each_matrix(device, sch
         expected += rounded(hidden, "down_proj", e) @ matrices[1][e] * (weights * (ids == e)).sum(1, keepdim=True)
     got = fp8.fp8_forward(experts, x, ids, weights)
     assert_same(*[{"out": out, "x": torch.autograd.grad(out.square().sum(), x)[0]} for out in (got, expected)])
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, ClampedSwiGLU(1.0, 2.0, offset=0.0, interleaved=False)),
+        ({"swiglu_alpha": 1.3}, ClampedSwiGLU(1.3, 2.0, interleaved=False)),
+        ({"act_fn": torch.nn.GELU()}, None),
+        ({"limit_after_act": True}, None),
+        ({"gate_softcap": 3.0}, None),
+    ],
+)
+def test_which_clamps_of_fp8_experts_are_fused(options, expected):
+    config = SimpleNamespace(hidden_size=32, num_experts=3, intermediate_size=16, hidden_act="silu", swiglu_limit=2.0)
+    experts = FP8Experts(config)
+    for name, value in options.items():
+        setattr(experts, name, value)
+    assert fp8._activation(experts) == (expected or experts._apply_gate)
 
 
 @pytest.mark.parametrize(("scheme", "block"), [("dynamic", (8, 16)), ("static", None)])
