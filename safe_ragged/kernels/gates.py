@@ -4,7 +4,6 @@ A gate is `function(gating, linear, grad, alpha, limit, OFFSET)`. It returns the
 those of `gating` and `linear`. The compiler drops what a caller does not use.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -28,11 +27,10 @@ def pairing_of(gate: Gate | None) -> str:
     return "none" if gate is None or gate.n_parts == 1 else "interleaved" if gate.interleaved else "halves"
 
 
-@dataclass(frozen=True)
-class GateVariant:
+class GateVariant(str):
     """What a kernel is compiled for. Models differ in `alpha` and `limit`, but their offset is 0 or 1.
 
-    It is no tuple, which Triton would take apart.
+    It is text, since Triton takes a tuple apart, and writes constants as JSON for a compilation hook.
     """
 
     kind: str
@@ -42,8 +40,13 @@ class GateVariant:
 
 def gate_variant(gate: Gate | None) -> GateVariant | None:
     """A kernel's `GATE`."""
+    if gate is None:
+        return None
     names: dict[torch.dtype | None, str] = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-    return None if gate is None else GateVariant(gate.kind, gate.offset, names.get(gate.input_dtype, ""))
+    fields = {"kind": gate.kind, "offset": gate.offset, "rounds_to": names.get(gate.input_dtype, "")}
+    variant = GateVariant(" ".join(map(str, fields.values())))
+    vars(variant).update(fields)
+    return variant
 
 
 def gate_constants(gate: Gate | None) -> tuple[float, float]:

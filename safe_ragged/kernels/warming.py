@@ -1,5 +1,6 @@
 """Find the kernels that calls need at any token count, and compile them in parallel."""
 
+import contextvars
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping
@@ -40,7 +41,7 @@ def _changes(kernels: Kernels, max_tokens: int) -> list[int]:
     return [1, *(count for low, high in itertools.pairwise(counts) for count in _bisect(kernels, low, high))]
 
 
-def warm_up(calls: Mapping[Call, Hashable], max_tokens: int) -> None:
+def _compile(calls: Mapping[Call, Hashable], max_tokens: int) -> list[tuple[Call, list[int]]]:
     """Of the calls that have the same value, and the same kernels at both ends of the range, one stands for all."""
     counts: dict[Hashable, tuple[Call, list[int]]] = {}
     with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
@@ -48,7 +49,11 @@ def warm_up(calls: Mapping[Call, Hashable], max_tokens: int) -> None:
             kernels = functools.cache(functools.partial(_kernels, call))
             if (kind := (geometry, kernels(1), kernels(max_tokens))) not in counts:
                 counts[kind] = call, _changes(kernels, max_tokens)
-    # Only a launch loads a kernel, and lets Triton 3.6 build its launcher.
-    for call, its_counts in counts.values():
-        for n_tokens in its_counts:
+    return list(counts.values())
+
+
+def warm_up(calls: Mapping[Call, Hashable], max_tokens: int) -> None:
+    # If a compilation fails, Triton leaves its mode on, with a pool that is closed. A copy of the context contains it.
+    for call, counts in contextvars.copy_context().run(_compile, calls, max_tokens):
+        for n_tokens in counts:  # only a launch loads a kernel, and lets Triton 3.6 build its launcher
             call(n_tokens)
