@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import importlib.metadata
 import json
 import traceback
 from pathlib import Path
@@ -19,19 +18,12 @@ PARTS = (
     "grouped_routing",
     "experts",
     "training",
-    "quantized",
-    "quantized_training",
     "host",
     "lora",
     "models",
     "generation",
     "compat",
 )
-
-
-def machine():
-    versions = {name: importlib.metadata.version(name.lower()) for name in ("torch", "Triton", "transformers")}
-    return f"{torch.cuda.get_device_name()}, " + ", ".join(f"{name} {version}" for name, version in versions.items())
 
 
 def measure(parts, json_path):
@@ -44,7 +36,7 @@ def measure(parts, json_path):
         torch.compiler.reset()
         try:
             with torch._dynamo.config.patch(recompile_limit=64):
-                results[part] = {"rows": module.run(), "machine": machine()}
+                results[part] = {"rows": module.run(), "machine": report.machine()}
         except Exception:  # the other parts are still worth their time
             traceback.print_exc()
             continue

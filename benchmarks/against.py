@@ -15,14 +15,16 @@ from typing import NamedTuple
 
 import torch
 
+from .formats import FORMATS
+from .goals import TARGETS, TOKENS
 from .host import host_us
 from .layers import LAYERS, MIXTRAL, Layer, randn, random_weights
 from .parallel import run_in_processes
-from .quantized import BITS, CASES, OPTIONS, TOKENS
 from .report import print_row
 from .timing import compare_device_us
 
 PACKAGES = ("safe_ragged", "other_ragged")
+CASES = [(format, layer) for format in TARGETS["quantized"].formats for layer in TARGETS["quantized"].layers(format)]
 
 
 class Row(NamedTuple):
@@ -54,7 +56,9 @@ def _matrices(package, layer, format):
     torch.manual_seed(0)
     shapes = (layer.hidden, 2 * layer.inner), (layer.inner, layer.hidden)
     matrices = [random_weights(layer.n_experts, *shape) for shape in shapes]
-    return [package.quantize(w, format, **OPTIONS[format]) for w in matrices] if format else matrices
+    if format:
+        return [package.quantize(w, format, **FORMATS[format].options(*w.shape[1:])) for w in matrices]
+    return matrices
 
 
 def _calls(name, row):
@@ -74,7 +78,9 @@ def _calls(name, row):
         out = package.moe_experts(x, ids, weights, *matrices, **options)
         return torch.autograd.grad(out, leaves, x.detach())[0] if row.trained else out
 
-    return [functools.partial(call, ids) for ids in layer.rotating_ids(row.n_tokens, BITS.get(row.format, 16))]
+    return [
+        functools.partial(call, ids) for ids in layer.rotating_ids(row.n_tokens, FORMATS[row.format or "bf16"].bits)
+    ]
 
 
 def _warm_up(name, row):

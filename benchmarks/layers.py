@@ -8,6 +8,7 @@ import torch
 
 from .timing import device_us
 
+DEVICE = "cuda"
 _ROTATED_BYTES = 300e6  # five times the L2 of an H200
 
 
@@ -18,9 +19,17 @@ class Layer(NamedTuple):
     hidden: int
     inner: int
 
+    def shard(self, n_ranks):
+        """One rank's part under tensor parallelism."""
+        return self._replace(name=f"{self.name}/{n_ranks}", inner=self.inner // n_ranks)
+
+    def padded(self, unit=128):
+        """With an inner width that is a multiple of `unit`, and a hidden one of 128, as vLLM pads them."""
+        return self._replace(hidden=self.hidden + -self.hidden % 128, inner=self.inner + -self.inner % unit)
+
     def random_ids(self, n_tokens, skew=0.0):
         """`skew` is the standard deviation of the logarithm of an expert's popularity."""
-        waits = torch.empty(n_tokens, self.n_experts, device="cuda").exponential_()
+        waits = torch.empty(n_tokens, self.n_experts, device=DEVICE).exponential_()
         return (waits * (skew * torch.randn_like(waits[0])).exp()).argsort(1)[:, : self.k].contiguous()
 
     def weight_bytes(self, ids, bits=16):
@@ -47,10 +56,13 @@ LAYERS = [
     Layer("Granite-1B", 32, 8, 1024, 512),
 ]
 MIXTRAL = Layer("Mixtral", 8, 2, 4096, 14336)
+OLMOE = Layer("OLMoE", 64, 8, 2048, 1024)
+DEEPSEEK_V2_LITE = Layer("DeepSeek-V2-Lite", 64, 6, 2048, 1408)
+DEEPSEEK_V4 = Layer("DeepSeek-V4", 256, 6, 4096, 2048)
 
 
 def randn(*shape, scale=1.0):
-    return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(std=scale)
+    return torch.empty(shape, dtype=torch.bfloat16, device=DEVICE).normal_(std=scale)
 
 
 def random_weights(n_experts, n_in, n_out, k_major=True):

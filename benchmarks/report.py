@@ -1,11 +1,19 @@
 """Results as Markdown tables and one chart, and their place in the manual."""
 
+import importlib.metadata
 import math
 import re
 import statistics
 from pathlib import Path
 
+import torch
+
 DOCS = Path(__file__).parents[1] / "docs"
+
+
+def machine():
+    versions = {name: importlib.metadata.version(name.lower()) for name in ("torch", "Triton", "transformers")}
+    return f"{torch.cuda.get_device_name()}, " + ", ".join(f"{name} {version}" for name, version in versions.items())
 
 
 def _cell(value):

@@ -7,13 +7,15 @@ import torch
 import triton
 import vllm_moe
 
-from .contender import ROUNDED_ROWS, Contender, fp8_weights
+from ..contender import Contender, operands_for
+from ..formats import repeated
 from .glue import glue, new
 
 
 def build(layer, format):
     assert format == "fp8"
-    up, down, dense = fp8_weights(layer)
+    operands = operands_for(layer, format)
+    up, down = ((w.values, w.scales) for w in repeated([operands["w_up"], operands["w_down"]], layer.n_experts))
     matmul = functools.partial(deep_gemm.m_grouped_fp8_gemm_nt_contiguous, use_psum_layout=True)
     block = deep_gemm.get_mk_alignment_for_contiguous_layout()
     n_experts, hidden = layer.n_experts, layer.hidden
@@ -36,4 +38,4 @@ def build(layer, format):
         vllm_moe.ep_gather(results, ids, weights, positions, None, out)
         return out
 
-    return Contender(forward, hidden, dense, ROUNDED_ROWS)
+    return Contender(forward, operands)

@@ -9,18 +9,20 @@ from humming.forward import may_process_input
 from humming.layer import HummingLayer
 from humming.tune import get_heuristics_config
 
-from .contender import Contender, dense_weights, padded
+from ..contender import Contender, operands_for
+from ..formats import FORMATS, repeated
 from .glue import align, new
 
-# Of the weights, and of the rows.
-SCHEMAS = {
-    "int4": ({"dtype": "int4", "group_size": 128}, {}),
-    "mxfp4": ({"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}, {}),
-    "fp8": (
-        {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
-        {"dtype": "float8e4m3", "group_size": 128},
-    ),
+# By a format's kind and block.
+WEIGHTS = {
+    ("int4", (1, 128)): {"dtype": "int4", "group_size": 128},
+    ("mxfp4", None): {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
+    ("nvfp4", None): {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+    ("fp8", (128, 128)): {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
+    ("fp8", (1, 0)): {"dtype": "float8e4m3"},
+    ("fp8", (0, 0)): {"dtype": "float8e4m3", "scale_type": "tensor", "scale_dtype": "float32"},
 }
+ROWS = {False: {}, "token": {"dtype": "float8e4m3"}, True: {"dtype": "float8e4m3", "group_size": 128}}
 COMPUTE = json.dumps({"use_batch_invariant": False, "use_f16_accum": False, "gemm_type": "indexed"})
 SWIGLU = (
     '(__fdividef(a, 1.f + [](float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : '
@@ -28,19 +30,25 @@ SWIGLU = (
 )
 
 
-def _projection(w, format):
-    n_experts, n_out, n_in = w.shape
-    schemas = map(dict, SCHEMAS[format])
-    projection = HummingLayer(n_out, n_in, *schemas, num_experts=n_experts, torch_dtype=torch.bfloat16).to(w.device)
-    projection.load_from_unquantized(w)
+def _projection(w, format, multiples):
+    """Humming takes a checkpoint's tensors, as we do, and repacks them."""
+    n_experts, n_in, n_out = w.shape
+    schemas = dict(WEIGHTS[format.kind, format.block]), dict(ROWS[format.rows])
+    with w.device:
+        projection = HummingLayer(n_out, n_in, *schemas, *multiples, num_experts=n_experts, torch_dtype=torch.bfloat16)
+    tensors = {"weight": w.values, "weight_scale": w.scales, "weight_scale_2": w.factors}
+    for name, parameter in projection.named_parameters():
+        parameter.data = tensors[name].view(parameter.dtype).view(parameter.shape)
     projection.transform()
     return projection
 
 
-def build(layer, format):
-    layer = padded(layer)
-    dense = dense_weights(layer)
-    up, down = (_projection(w, format) for w in dense)
+def build(layer, format, padding):
+    """vLLM pads in two ways: the "layer" to multiples of 128, or only the "tiles", by Humming's own means."""
+    layer, multiples = (layer.padded(), (1, 1)) if padding == "layer" else (layer, (256, 128))
+    operands = operands_for(layer, format)
+    matrices = (repeated(operands[name], layer.n_experts) for name in ("w_up", "w_down"))
+    up, down = (_projection(w, FORMATS[format], multiples) for w in matrices)
 
     @functools.cache
     def tuning(projection, n_rows):
@@ -75,5 +83,4 @@ def build(layer, format):
         rows = matmul(down, pre, layer.hidden, 1, activation_type="binary_split", activation_impl=SWIGLU)
         return vllm_moe.moe_fused_mul_sum(rows.view(*ids.shape, -1), weights, topk_ids=ids)
 
-    # Humming rounds the weights itself, so its error includes that rounding: about 0.06 for FP8, and 0.2 for 4 bits.
-    return Contender(forward, layer.hidden, lambda: dense, 0.1 if format == "fp8" else 0.3)
+    return Contender(forward, operands)

@@ -35,7 +35,8 @@ VLLM_FUNCTIONS = {
         silu_mul_per_token_group_quant_fp8_colmajor""",
     "quantization/utils/marlin_utils.py": "get_scale_perms marlin_permute_scales",
     "quantization/utils/marlin_utils_test.py": "marlin_permute_weights get_weight_perm",
-    "quantization/utils/marlin_utils_fp4.py": "mxfp4_marlin_process_scales",
+    "quantization/utils/marlin_utils_fp4.py": """mxfp4_marlin_process_scales nvfp4_marlin_process_scales
+        nvfp4_marlin_process_global_scale""",
     "fused_moe/moe_fused_mul_sum.py": "moe_fused_mul_sum_kernel _heuristic_config moe_fused_mul_sum",
 }
 VLLM_STUBS = """# Extracted from vLLM 0.35.0 (Apache-2.0). The header stubs vLLM's platform layer for one Hopper GPU.

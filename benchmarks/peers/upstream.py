@@ -1,14 +1,16 @@
 """An expert layer made of upstream's kernels, in bfloat16 or MXFP4."""
 
 import functools
+import math
 
 import torch
 
-from safe_ragged import quantize
+from safe_ragged import ClampedSwiGLU
 from tests.support.upstream import load_upstream
 
+from ..contender import Contender, operands_for
+from ..formats import repeated
 from ..layers import randn
-from .contender import Contender, dense_weights
 
 _compile = functools.partial(torch.compile, fullgraph=True, dynamic=False)
 
@@ -70,20 +72,18 @@ def _swizzle(w, num_warps):
     return values, mx_config(scales)
 
 
-def _interleaved_swiglu(pre):
-    return torch.nn.functional.silu(pre[:, 0::2]) * (pre[:, 1::2] + 1)
-
-
-def build(layer, format, num_warps):
-    """The layout of the scales depends on `num_warps`, and sets the width of upstream's tiles."""
-    packed = [quantize(w.mT, format) for w in dense_weights(layer)]
-    matrices, precisions = zip(*(_swizzle(w, num_warps) for w in packed), strict=True)
+def build(layer, format, num_warps=None):
+    """For MXFP4, the layout of the scales depends on `num_warps`, and sets the width of upstream's tiles."""
+    if load_upstream() is None:
+        raise ModuleNotFoundError("triton_kernels")
+    operands = operands_for(layer, format) | {"activation": ClampedSwiGLU(alpha=1.0, limit=math.inf)}
+    matrices, precisions = repeated([operands["w_up"], operands["w_down"]], layer.n_experts), (None, None)
+    if format == "mxfp4":
+        matrices, precisions = zip(*(_swizzle(w, num_warps) for w in matrices), strict=True)
     logits = functools.cache(lambda n_tokens: randn(n_tokens, layer.n_experts))
 
     def forward(x, ids, weights):
-        return upstream_layer(x, ids, weights, *matrices, logits(len(x)), {"split_k": 1}, precisions)
+        with torch._dynamo.config.patch(recompile_limit=256):
+            return upstream_layer(x, ids, weights, *matrices, logits(len(x)), {"split_k": 1}, precisions)
 
-    def dense():
-        return [w.dequantize(torch.bfloat16).mT for w in packed]
-
-    return Contender(forward, layer.hidden, dense, activation=_interleaved_swiglu)
+    return Contender(forward, operands)
