@@ -22,7 +22,7 @@ FORMATS = {
     "FP8": ("fp8", {}),
     "int8": ("int8", {}),
 }
-_ROUNDS = 10
+_ROUNDS = 20
 
 
 def _repeated(w, n_experts):
@@ -31,9 +31,10 @@ def _repeated(w, n_experts):
 
 
 def _seconds(call):
-    start = time.perf_counter()
+    """Of the processor, which other programs on the machine change less than the wall time."""
+    start = time.process_time()
     call()
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def measure(layer, dtype):
@@ -63,6 +64,7 @@ def main():
     parser.add_argument("--docs", action="store_true", help="put the table into docs/")
     arguments = parser.parse_args()
     torch.manual_seed(0)
+    torch.set_num_threads(1)
     rows = [measure(layer, dtype) for layer in LAYERS for dtype in (torch.bfloat16, torch.float32)]
     result = {"rows": rows, "machine": _machine()}
     print(report.table(result))
