@@ -1,9 +1,10 @@
-"""Check the install: build ragged metadata in one `torch.compile` graph, and hold it against the definition."""
+"""Check the install, hold the expert layer to a plain loop on this device, and time each format."""
 
 from __future__ import annotations
 
 import argparse
 import importlib.util
+import math
 import os
 import platform
 import shutil
@@ -20,6 +21,7 @@ from .._core.layouts import BLOCK_SIZES
 from .._core.limits import MAX_ROWS, MAX_SLICE_ROWS, MAX_SLICES
 from .._ops.backend import backend_for
 from ..metadata import RaggedTensorMetadata, make_ragged_tensor_metadata
+from . import device_report
 
 _REAL_SOURCE = "layer 2 of ibm-granite/granite-3.1-1b-a400m-instruct (Apache-2.0)"
 _REAL_SIZES = (
@@ -63,6 +65,14 @@ def _version(module: str) -> str:
         return "not installed"
 
 
+def _device_name(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "the CPU"
+    its = torch.cuda.get_device_properties(device)
+    architecture = its.gcnArchName if torch.version.hip else f"sm_{its.major}{its.minor}"
+    return f"{its.name} ({architecture}, {its.multi_processor_count} SMs)"
+
+
 def _slice_table(metadata: RaggedTensorMetadata, n_shown: int) -> str:
     sizes = metadata.slice_sizes.tolist()
     columns = [metadata.slice_offs.tolist(), *metadata.block_offs_data.tolist()]
@@ -82,14 +92,27 @@ def _schedule_line(metadata: RaggedTensorMetadata, block_size: int) -> str:
     return f"{block_size:>5}  {len(blocks):,} of {len(schedule):,} entries  {' '.join(shown)}".rstrip()
 
 
+def _print_metadata(metadata: RaggedTensorMetadata, given: Sequence[int]) -> None:
+    sizes = given or _REAL_SIZES
+    origin = "" if given else f": 8,192 tokens with 8 experts each, in\n          {_REAL_SOURCE}"
+    print(f"input:    {len(sizes):,} slices, {sum(sizes):,} rows{origin}\n")
+    print(_slice_table(metadata, _SHOWN_SLICES if given else _SHOWN_REAL_SLICES))
+    print("\nblock  schedule, as slice:block")
+    print("\n".join(_schedule_line(metadata, block_size) for block_size in BLOCK_SIZES))
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "sizes",
         nargs="*",
         type=int,
         metavar="SIZE",
-        help=f"the rows in each slice; by default, those of {_REAL_SOURCE} on 8,192 tokens",
+        help=f"the rows in each slice of the metadata; by default, those of {_REAL_SOURCE} on 8,192 tokens",
     )
+    parser.add_argument(
+        "--seconds", type=float, help="how long to compare; 60, or with sizes 0, which checks only the install"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="that of the first drawn case")
 
 
 def _checked_sizes(arguments: argparse.Namespace) -> list[int]:
@@ -102,27 +125,33 @@ def _checked_sizes(arguments: argparse.Namespace) -> list[int]:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    """Return 0 if the metadata equals the definition, and 1 if not."""
+    """Return 0 if every value is right, and 1 if not."""
     given = _checked_sizes(arguments)
+    seconds = (0 if given else 60) if arguments.seconds is None else arguments.seconds
+    if not 0 <= seconds < math.inf:
+        arguments.error(f"--seconds: expected a finite time of 0 or more, got {seconds}")
+    if not 0 <= arguments.seed < 2**62:
+        arguments.error(f"--seed: expected a value from 0 to 2**62 - 1, got {arguments.seed}")
     sizes = given or _REAL_SIZES
     tensor = torch.tensor(sizes, dtype=torch.int32, device="cuda" if torch.cuda.is_available() else "cpu")
     compiler = _compiler(tensor)
     path = "Triton kernels" if backend_for(tensor).NAME == "triton" else "PyTorch path"
-    where = torch.cuda.get_device_name() if tensor.is_cuda else "the CPU"
     versions = f"Python {platform.python_version()}, PyTorch {torch.__version__}, Triton {_version('triton')}"
     print(f"safe_ragged {__version__}: {versions}")
-    print(f"back end: {path} on {where}, compiled by {compiler} with fullgraph=True")
-    print(f"upstream: {compat.status()}")
-    origin = "" if given else f": 8,192 tokens with 8 experts each, in\n          {_REAL_SOURCE}"
-    print(f"input:    {len(sizes):,} slices, {sum(sizes):,} rows{origin}\n", flush=True)
+    print(f"back end: {path} on {_device_name(tensor.device)}, compiled by {compiler} with fullgraph=True")
+    print(f"upstream: {compat.status()}", flush=True)
 
     metadata = torch.compile(make_ragged_tensor_metadata, fullgraph=True, backend=compiler)(tensor, sum(sizes))
-    print(_slice_table(metadata, _SHOWN_SLICES if given else _SHOWN_REAL_SLICES))
-    print("\nblock  schedule, as slice:block")
-    print("\n".join(_schedule_line(metadata, block_size) for block_size in BLOCK_SIZES))
     wrong = [name for name, values in _definition(sizes).items() if getattr(metadata, name).tolist() != values]
-    if wrong:
-        print(f"\nWRONG: these fields differ from the definition: {', '.join(wrong)}", file=sys.stderr)
-        return 1
-    print("\nOK: every field equals the definition")
-    return 0
+    problems = [f"these fields differ from the definition: {', '.join(wrong)}"] if wrong else []
+    if seconds:
+        failures = device_report.compare(tensor.device, seconds, arguments.seed)
+        failures = failures or device_report.time_formats(tensor.device)
+        problems += ["\n    ".join([failure.what, *failure.faults]) for failure in failures]
+    else:
+        _print_metadata(metadata, given)
+    for problem in problems:
+        print(f"\nWRONG: {problem}", file=sys.stderr)
+    if not problems:
+        print("\nOK: every value is right" if seconds else "\nOK: every field equals the definition")
+    return int(bool(problems))

@@ -44,6 +44,7 @@ SCHEMES = {
     "mxfp4, rounded rows": Scheme("mxfp4", {"quantize_input": True}, 32, 1),
     "nvfp4": Scheme("nvfp4", {}, 16, 2),
     "fp8": Scheme("fp8", {"block": (48, 64)}, 1, 1),
+    "fp8, blocks of 128": Scheme("fp8", {}, 1, 0),
     "fp8, rounded rows": Scheme("fp8", {"quantize_input": True}, 128, 5),
     "fp8, e8m0 rows": Scheme("fp8", {"quantize_input": "e8m0"}, 128, 2),
     "fp8, rows by token": Scheme("fp8", {"block": (1, 4096), "quantize_input": "token"}, 1, 1),

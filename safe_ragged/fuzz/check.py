@@ -119,8 +119,8 @@ def loop(case: Case, tensors: Tensors, slack: float = 0.0) -> dict[str, Tensor]:
     return _with_gradients(case, plain, call)
 
 
-def faults(case: Case, tensors: Tensors, results: dict[str, Tensor]) -> list[str]:
-    """A line for each result with a row that is wrong."""
+def faults(case: Case, tensors: Tensors, results: dict[str, Tensor], most: float = 1) -> list[str]:
+    """A line for each result with a row that is off by more than `most` tolerances."""
     tolerance = max(TOLERANCES[case.dtype], ROUNDED_ROWS * bool(_rounding(case, "up")))
     tolerance = max(tolerance, ROUNDED_ACTIVATION * bool(_rounding(case, "down") and "w_down" in tensors))
     # Where a sum is within its error of the clamp's limit, either gradient is right. Each side of the limit counts by
@@ -141,10 +141,10 @@ def faults(case: Case, tensors: Tensors, results: dict[str, Tensor]) -> list[str
                 norms = norms.maximum(2 * exact["output"].norm(dim=-1)).clamp(min=0.5 * case.hidden**0.5)
             allowed = tolerance * norms + sum((side[name] - expected).norm(dim=-1) for side in sides)
             errors = (got.float() - expected).norm(dim=-1) / allowed
-            if wrong := (~(errors <= 1)).sum().item():
+            if wrong := (~(errors <= most)).sum().item():
                 found.append(
                     f"{name}: {wrong} of {errors.numel()} rows are off, by up to {errors.max():.3g} tolerances"
                 )
-            elif errors.numel() >= 32 and (typical := errors.square().mean().sqrt()) > 0.5:
+            elif errors.numel() >= 32 and (typical := errors.square().mean().sqrt()) > most / 2:
                 found.append(f"{name}: an average row is off by {typical:.3g} tolerances")
     return found
