@@ -24,16 +24,23 @@ from safe_ragged.kernels.gemm import KERNELS
 from safe_ragged.kernels.runtime import hardware
 from tests.support.ahead_of_time import compile_only
 from tests.support.machine_code import listing, unwritten_reads
+from tests.support.older_gpu import SHARED_KIB, run_as
 from tests.support.products import HOPPER, on_hardware, watching
 
 from . import running
-from .coverage import cover, hardware_for, paths, unfilled_tensors
+from .coverage import cover, formats, hardware_for, paths, unfilled_tensors
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def _own_hardware():
     return hardware(torch.empty(0, device=DEVICE)) if DEVICE == "cuda" else HOPPER
+
+
+def _start_process(capability):
+    torch.set_num_threads(1)
+    if capability:
+        run_as(capability)
 
 
 def _compile(case):
@@ -67,7 +74,7 @@ def _plan(seed):
     cases, targets = cover(own, seed)
     if own.table == "sm90" and (unmet := {kernel.name for kernel in KERNELS} - {name for name, _, _ in targets}):
         raise SystemExit(f"no case takes {', '.join(unmet)}")
-    return [*cases, *paths(own, seed)], targets
+    return [*cases, *(paths if own.table == "sm90" else formats)(own, seed)], targets
 
 
 def _batches(arguments):
@@ -95,11 +102,15 @@ def main():
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="the number of processes")
     parser.add_argument("--save", type=Path, help="write the cases to this file, since finding them takes a while")
     parser.add_argument("--load", type=Path, help="take them from such a file")
+    parser.add_argument("--as-sm", type=int, choices=SHARED_KIB, help="on a Hopper GPU, run an older one's code")
     arguments = parser.parse_args()
-    if arguments.action == "cover" and DEVICE == "cpu":
-        parser.error("cover needs a GPU")
+    if (arguments.action == "cover" or arguments.as_sm) and DEVICE == "cpu":
+        parser.error("cover and --as-sm need a GPU")
+    _start_process(arguments.as_sm)
     n_cases, n_failed, n_targets, missing = 0, 0, 0, set()
-    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, [1]) as pool:
+    with ProcessPoolExecutor(
+        arguments.jobs, multiprocessing.get_context("spawn"), _start_process, [arguments.as_sm]
+    ) as pool:
         pool.map(abs, range(arguments.jobs))  # the workers start while the cases are planned
         for cases, targets in _batches(arguments):
             n_targets, missing = len(targets), set(targets)

@@ -103,6 +103,15 @@ def paths(own=HOPPER, first_seed=0):
     return list(found.values())
 
 
+def formats(own, first_seed=0):
+    """A case, with its own tiles, for each format in each kernel, forward and backward."""
+    found = {}
+    for case in map(draw, range(first_seed, first_seed + 3 * N_SEEDS)):
+        if case.n_tokens and case.dtype != torch.float32:
+            found.setdefault((SCHEMES[case.up].format, products_of(case, own)[0].kernel, "x" in case.trained), case)
+    return list(found.values())
+
+
 def cover(own=HOPPER, first_seed=0):
     """Return the cases, and all that they must reach on that hardware."""
     rng = random.Random(first_seed)

@@ -12,15 +12,14 @@ from tests.support.manual import ROOT
 _NAMES_A_GPU = re.compile(r"""["']cuda["':]|\.cuda\b|HAS_GPU|nccl""")
 
 
-def pytest_commands(folder):
-    """The arguments of each call of pytest, when .ci/gpu runs with programs that do nothing."""
-    (folder / "python").write_text('#!/bin/sh\n[ "$2" = pytest ] && printf "%s\\n" "$@" "" >>"$LOGS/calls"\nexit 0\n')
-    (folder / "compute-sanitizer").write_text("#!/bin/sh\n")
-    for program in list(folder.iterdir()):
-        program.chmod(0o755)
+def commands_of(folder, *stages):
+    """The arguments of each call of Python and of the sanitizer, when .ci/gpu runs with programs that do nothing."""
+    for name in ("python", "compute-sanitizer"):
+        (folder / name).write_text('#!/bin/sh\nprintf "%s\\n" "$@" "" >>"$LOGS/calls"\n')
+        (folder / name).chmod(0o755)
     environment = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "LOGS": str(folder)}
-    subprocess.run(["bash", ROOT / ".ci/gpu"], env=environment, check=True, capture_output=True)
-    return [call.splitlines()[2:] for call in (folder / "calls").read_text().strip().split("\n\n")]
+    subprocess.run(["bash", ROOT / ".ci/gpu", *stages], env=environment, check=True, capture_output=True)
+    return [call.splitlines() for call in (folder / "calls").read_text().strip().split("\n\n")]
 
 
 def can_use_a_gpu(item):
@@ -36,7 +35,7 @@ def selects(stage, item):
 
 
 def test_every_gpu_test_is_in_a_stage(request, tmp_path):
-    commands = pytest_commands(tmp_path)
+    commands = [command[2:] for command in commands_of(tmp_path) if command[1] == "pytest"]
     assert commands and not any("-k" in command for command in commands), "choose tests by marker"
     stages = [Expression.compile(command[command.index("-m") + 1]) for command in commands]
     left_out = [
@@ -45,3 +44,9 @@ def test_every_gpu_test_is_in_a_stage(request, tmp_path):
         if can_use_a_gpu(item) and not any(selects(stage, item) for stage in stages)
     ]
     assert not left_out, f"mark each as gpu, device or cpu: {left_out}"
+
+
+def test_an_older_gpu_is_compiled_covered_and_sanitized(tmp_path):
+    compiling, covering, sanitizing = commands_of(tmp_path, "sm_89")[1:]
+    assert "compile" in compiling and "cover" in covering and compiling[-5:] == covering[-5:]
+    assert covering[-2:] == ["--as-sm", "89"] and "memcheck" in sanitizing and sanitizing[-len(covering) :] == covering

@@ -38,7 +38,7 @@ class Kernel(NamedTuple):
     """The reason why it does not take a problem of one of its `kinds`, or None. It reads no value and no slice."""
     tiles: Callable[[Problem], Tiles]
     choices: Callable[[Problem], Collection[Tiles]]
-    """All that `tiles` gives for problems which differ from this one in their sizes or GPU. The tests run each."""
+    """All that `tiles` gives for problems which differ from this one only in their sizes. The tests run each."""
     launch: Callable[[Problem, Tiles], Result]
     fuses: Callable[[Problem], bool] = lambda problem: True
     """Whether it has the problem's gate as an epilogue. If not, the gate is a launch of its own."""

@@ -134,7 +134,7 @@ def choices(problem: Problem) -> set[Tiles]:
     if problem.is_narrow:
         return {_narrow(problem, rows) for rows in ROW_BUCKETS}
     buckets = ROW_BUCKETS[:4] if problem.kind is Kind.MASKED else ROW_BUCKETS  # a masked batch has up to 64 rows
-    tuned = [entry for name in tables() for entry in _entries(name, key)]
+    tuned = _entries(hardware(problem.x.values).table, key)
     is_tuned_so = any(its.k_major == key.k_major for its, _ in tuned)
     untuned = {_untuned(key._replace(rows=rows)) for rows in buckets}
     return untuned | {tiles for its, tiles in tuned if its.k_major == key.k_major or not is_tuned_so}
