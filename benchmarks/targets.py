@@ -64,9 +64,9 @@ def measure(name, heats, workers):
             yield row | {"Read": None if heat.trains else bit_us and bits * bit_us} | figures(ours, beside, times)
 
 
-def verdict(rows):
+def verdict(rows, targets=TARGETS):
     """On the rows of one target, format and variation. A target is met only by all its rows, beside all its peers."""
-    labels, target = {name: rows[0][name] for name in LABELS[:3]}, TARGETS[rows[0]["Target"]]
+    labels, target = {name: rows[0][name] for name in LABELS[:3]}, targets[rows[0]["Target"]]
     column = "Time ratio" if target.most else "Speed-up"
     if not (timed := [row for row in rows if row[column]]):
         return labels | dict.fromkeys(("Ratio", "Goal", "Mean", "Worst", "Worst at", "Rows")) | {"Verdict": "no ratio"}

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import comparing, layers, targets
+from benchmarks import comparing, layers, older, targets
 from benchmarks.comparing import Entry, Heat
 from benchmarks.contender import ours
 from benchmarks.formats import FORMATS
@@ -48,6 +48,16 @@ def rows_of(name, peers=(), formats=()):
 def test_each_of_our_layers_passes_its_check(name):
     rows = rows_of(name, formats=["fp8"] if name == "variations" else ())
     assert rows and all(row["Ours"] and row.get("Beside", True) for row in rows)
+
+
+def test_the_targets_of_older_gpus(monkeypatch):
+    monkeypatch.setattr(Entry, "build", lambda entry, layer: ours(layer, entry.format, *entry.options))
+    arguments = SimpleNamespace(targets=(), formats=["int4"], layers=["small"], tokens=[5], peers="a folder")
+    monkeypatch.setitem(targets.NAMED_LAYERS, "small", SMALL)
+    verdicts = older.verdicts(80, list(older.measure(arguments, 80, IN_THIS_PROCESS)))
+    over_bf16 = FORMATS["int4"].bits / 16
+    assert [row["Mean"] for row in verdicts] == pytest.approx([2, over_bf16, 1, over_bf16])
+    assert {(row["As"], row["Verdict"]) for row in verdicts} == {("sm_80", "met on these rows")}
 
 
 @pytest.mark.parametrize("fault", ["one row", "one expert", "NaN", "gradient"])
