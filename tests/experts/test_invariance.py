@@ -8,7 +8,7 @@ from safe_ragged import LoRA, MoE, moe_experts, quantize
 from tests.support.accuracy import outputs_and_gradients
 from tests.support.layers import layer_inputs
 
-FORMATS = {"mxfp4": {}, "int4": {"group_size": 128}, "fp8": {"quantize_input": True}}
+FORMATS = {"mxfp4": {}, "nvfp4": {}, "int4": {"group_size": 128}, "fp8": {"quantize_input": True}}
 
 
 def assert_invariant(layer, inputs, counts):
@@ -51,6 +51,20 @@ def test_experts_on_the_pytorch_path(kind):
 def test_experts_in_every_kernel(kind, dtype):
     layer, inputs = experts_for("cuda", dtype, kind, 2000, 4, 32, 640, 384)
     assert_invariant(layer, inputs, (1, 8, 100, 500, 2000))
+
+
+@pytest.mark.parametrize("table", ["sm90", "generic"])
+def test_decoded_weights_meet_one_instruction_at_any_token_count(table):
+    """Tiles of 16 rows take `mma.sync` on every GPU, with the inputs in another order than dense weights have."""
+    pytest.importorskip("triton")
+    from tests.support.products import HOPPER, planning
+
+    layer, inputs = experts_for("cpu", torch.bfloat16, "nvfp4", 300, 2, 2, 48, 48)
+    with torch.no_grad(), planning(HOPPER._replace(table=table)) as products:
+        for count in (1, 8, 100, 300):
+            layer(*(tensor[:count] for tensor in inputs))
+    assert {product.kernel for product in products} == {"portable", "unpacking" if table == "sm90" else "portable"}
+    assert all(product.tiles.m >= 64 for product in products if product.kernel == "portable")
 
 
 @pytest.mark.parametrize("kind", ["dense", "mxfp4"])

@@ -114,7 +114,7 @@ class Problem(NamedTuple):
     is_narrow: bool = False
     """Whether the result is only as wide as an adapter's rank."""
     invariant: bool = False
-    """Whether a row's bits must not depend on the other rows. Tensor cores sum in one order whatever the tile."""
+    """Whether a row's bits must not depend on the other rows. Tensor cores sum dense matrices in one order."""
     feeds: Projection | None = None
     """The projection that takes the result, if the same kernel runs that too, and may leave it in its own form."""
 

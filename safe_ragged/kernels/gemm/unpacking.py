@@ -10,7 +10,7 @@ import triton.language as tl
 from ..._core.layouts import BLOCK_SIZES, n_blocks
 from ...weights import Projection
 from ..formats import decoder, packing_of
-from ..runtime import cdiv, empty, launch
+from ..runtime import cdiv, empty, hardware, launch
 from ..runtime.dependent import await_inputs
 from .kernel import Kernel, Tiles
 from .portable import ragged, table
@@ -69,6 +69,8 @@ def _why_not(problem: Problem) -> str | None:
         return "the matrices are not packed"
     if problem.grouping.n_rows < FEWEST_ROWS * problem.projection.shape[0]:
         return f"an average slice has fewer than {FEWEST_ROWS} rows"
+    if problem.invariant and hardware(problem.x.values).table != "sm90":
+        return "without wgmma, the dense kernel sums in another order than the packed one"
     return None
 
 

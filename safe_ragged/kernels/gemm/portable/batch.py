@@ -61,6 +61,8 @@ def _why_not(problem: Problem) -> str | None:
         return "there are more than 64 tokens, or k is above 16"
     if problem.projection.shape[0] > 4 * n_tokens * k:
         return "most experts are idle"
+    if problem.invariant and problem.projection.scales is not None:
+        return "short tiles sum decoded weights in another order"
     return None if problem.x.values.element_size() == 2 else "the rows do not have 16 bits"
 
 

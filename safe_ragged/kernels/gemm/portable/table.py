@@ -109,6 +109,9 @@ def key_of(problem: Problem) -> Key:
     else:  # in float32 the product bounds a tile, and the format does not
         format = "dense32" if problem.x.values.dtype == torch.float32 else f"packed{projection.format.bits}"
         k_major = not problem.transposed
+        # Triton gives `mma.sync` decoded weights in another order of inputs. From 64 rows on, a GPU keeps to one
+        # instruction: that one, or a newer one in the plain order.
+        rows = max(rows, 48) if problem.invariant else rows
     return Key(_role(problem), format, k_major, rows, n_in, n_out)
 
 
