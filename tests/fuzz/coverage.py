@@ -140,4 +140,7 @@ def cover(own=HOPPER, first_seed=0):
             if reached:
                 cases.append(case)
                 missing -= reached
+    for case, products in drawn:  # formats share tiles, so one may still be left out
+        if all(SCHEMES[it.up].format != SCHEMES[case.up].format for it in cases):
+            cases.append(_aimed(case, products, missing)[0])
     return cases, targets

@@ -82,13 +82,14 @@ def test_the_ragged_matmul_with_a_gather_and_rows_in_no_slice(target, name):
     assert_as_accurate_as_pytorch(run, plain, [x, bias])
 
 
-@pytest.mark.parametrize(
-    ("name", "rounding"),
-    [("fp8_rounded", (64, False)), ("mxfp4_rounded", (128, True)), ("int4_by_token", (160, False))],
-)
-def test_rows_are_rounded_and_the_gradient_goes_straight_through(target, name, rounding):
+@pytest.mark.parametrize("quantize_input", [True, "e8m0", "token"])
+@pytest.mark.parametrize("format", ["fp8", "mxfp4", "int4"])
+def test_rows_are_rounded_and_the_gradient_goes_straight_through(target, format, quantize_input):
     x = (torch.randn(20, 160) * torch.logspace(-2, 1, 160)).to(target.device, torch.bfloat16)
-    w, grad = packed(torch.randn(1, 160, 40), name).to(target.device), torch.randn(20, 40, device=target.device)
+    block = (32, 64) if format == "fp8" else None
+    w = quantize(torch.randn(1, 160, 40), format, block=block, quantize_input=quantize_input).to(target.device)
+    rounding = 160 if quantize_input == "token" else 64 if block else 128, quantize_input == "e8m0"
+    grad = torch.randn(20, 40, device=target.device)
     matrix, grad = w.dequantize(torch.float64)[0], grad.bfloat16()
     exact = outputs_and_gradients(lambda x: rounded_rows(x, *rounding) @ matrix, [x], grad, torch.float64)
     for got, expected in zip(outputs_and_gradients(lambda x: one_product(x, w), [x], grad), exact, strict=True):
