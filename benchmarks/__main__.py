@@ -67,7 +67,7 @@ def main():
         parser.error("the benchmarks need a GPU")
     else:
         if arguments.peers:
-            bundle.install(arguments.peers)
+            bundle.install(arguments.peers, "sonic")
         results = measure(parts, arguments.json)
     if arguments.docs:
         report.update_manual(results)

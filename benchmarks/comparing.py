@@ -20,6 +20,7 @@ MODULES = {
     "Upstream": "upstream",
     "vLLM": "vllm_triton",
     "DeepGEMM": "deepgemm",
+    "FlashInfer": "flashinfer",
 }
 _PADDING = 256  # no peer adds more columns
 
@@ -84,6 +85,9 @@ def _time(heat):
         entry: [_kept[layer, entry, copy].call(x, ids, weights, heat.trains) for copy, ids in turns]
         for entry in heat.entries
     }
+    for entry in heat.entries:
+        if tune := _kept[layer, entry, 0].tune:
+            tune(calls[entry])
     return compare_device_us(calls, rounds=11), layer.weight_bytes(id_sets[0], 1) / ceilings()[1]
 
 

@@ -96,6 +96,8 @@ class Contender(NamedTuple):
     dtype: torch.dtype = torch.bfloat16
     factors: tuple = ()
     """Those of its adapters, which a step trains."""
+    tune: Callable | None = None
+    """Chooses its tiles, on a quiet GPU, given the calls that will be timed."""
 
     def call(self, x, ids, weights, trains=False):
         """A function that returns a tuple of results. A layer that is padded takes more columns of `x`."""

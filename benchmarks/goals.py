@@ -15,7 +15,7 @@ SHARDS = (QWEN.shard(8), QWEN.shard(4), OLMOE.shard(4), QWEN.shard(2))
 DOWNLOADED = ("bf16", "fp8", "mxfp4", "nvfp4", "int4")
 
 PEERS = {
-    "bf16": ("vLLM", "Upstream"),
+    "bf16": ("FlashInfer", "vLLM", "Upstream"),
     "nvfp4": ("Humming", "Marlin"),
     "mxfp4": ("Humming", "Marlin", "Upstream"),
     "int4": ("Humming", "Marlin"),
@@ -23,20 +23,23 @@ PEERS = {
     "fp8": ("Humming", "vLLM", "DeepGEMM"),
     **dict.fromkeys(("fp8-channel", "fp8-tensor"), ("Humming", "vLLM")),
 }
+SETTINGS = ("tiles", "grouped_contiguous", "default", "atomic")
+"""Those that a short run can go without."""
 
 
-def _settings(who, format, layer):
+def _settings(who, format, layer, n_tokens):
     """Of a peer, as further arguments of its `build`. Its column shows the fastest."""
     if who == "Humming":
-        return [("layer",)] if layer.hidden % 256 == layer.inner % 128 == 0 else [("layer",), ("tiles",)]
+        paddings = ("layer",) if layer.hidden % 256 == layer.inner % 128 == 0 else ("layer", "tiles")
+        return [(padding, "indexed") for padding in paddings] + [("layer", "grouped_contiguous")] * (n_tokens > 64)
     if who == "Upstream" and format == "mxfp4":
         return [(4,), (8,)]
-    return [("tuned",), ("default",)] if who == "vLLM" else [()]
+    return {"vLLM": [("tuned",), ("default",)], "FlashInfer": [("atomic",), ("ordered",)]}.get(who, [()])
 
 
 def _peers(ours, layer, n_tokens):
     format = ours.format
-    return [Entry(who, format, its) for who in PEERS.get(format, ()) for its in _settings(who, format, layer)]
+    return [Entry(who, format, its) for who in PEERS.get(format, ()) for its in _settings(who, format, layer, n_tokens)]
 
 
 def _plain(ours, layer, n_tokens):

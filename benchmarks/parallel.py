@@ -64,7 +64,7 @@ class Workers:
         process = self.idle.get()
         try:
             outcome = process.submit(_attempt_within, job, self.seconds).result()
-            is_lost = "CUDA" in (outcome.error or "")
+            is_lost = "cuda" in (outcome.error or "").lower()
         except BrokenExecutor:
             outcome, is_lost = Outcome(error=f"its process died, or took over {self.seconds} s"), True
         if is_lost:

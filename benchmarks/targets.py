@@ -15,7 +15,7 @@ from . import report
 from .comparing import MODULES, OURS, Entry, Heat, run_heats
 from .contender import VARIATIONS, formats_of
 from .formats import FORMATS, fits
-from .goals import REAL, SHARDS, TARGETS
+from .goals import REAL, SETTINGS, SHARDS, TARGETS
 from .layers import DEEPSEEK_V4, LAYERS, MIXTRAL
 from .parallel import N_WORKERS, Workers
 from .peers import bundle
@@ -24,8 +24,11 @@ NAMED_LAYERS = {layer.name: layer for layer in (*REAL, *LAYERS, MIXTRAL, DEEPSEE
 LABELS = ("Target", "Format", "Variation", "Layer", "Tokens")
 
 
-def plan(target, peers, formats=(), layers=(), tokens=(), variations=()):
-    """Each heat with its rows, which are `(format, variation, ours, the entries beside it)`."""
+def plan(target, peers, formats=(), layers=(), tokens=(), variations=(), without=()):
+    """Each heat with its rows, which are `(format, variation, ours, the entries beside it)`.
+
+    Ours and the `peers` are timed, but not at the settings named in `without`.
+    """
     variations = [name for name in target.variations if name in variations] or target.variations
     heats = {}
     for format in formats or target.formats:
@@ -38,6 +41,7 @@ def plan(target, peers, formats=(), layers=(), tokens=(), variations=()):
                     if all(fits(entry.format, layer) for entry in (ours, *beside)):
                         rows.append((format, variation, ours, beside))
                 entries = [it for *_, ours, beside in rows for it in (ours, *beside) if it.who in (OURS, *peers)]
+                entries = [it for it in entries if set(it.options).isdisjoint(without)]
                 if rows:
                     heats[Heat(layer, n_tokens, target.trains, tuple(dict.fromkeys(entries)))] = rows
     return heats
@@ -52,7 +56,9 @@ def figures(ours, beside, times):
     for who in dict.fromkeys(entry.who for entry in beside):
         row[who] = min((times[entry] for entry in beside if entry.who == who and entry in times), default=None)
     fastest = min((times[entry] for entry in beside if entry in times), default=None)
-    return row | {"Speed-up": row["Ours"] and fastest and fastest / row["Ours"]}
+    lacking = [" ".join(map(str, (it.who, *it.options))) if row[it.who] else it.who for it in beside if it not in times]
+    row["Speed-up"] = row["Ours"] and fastest and fastest / row["Ours"]
+    return row | {"Without": ", ".join(dict.fromkeys(lacking)) if fastest else ""}
 
 
 def measure(name, heats, workers):
@@ -87,7 +93,7 @@ def verdict(rows, targets=TARGETS):
     }
     is_met = mean >= (target.mean or 0) and (margin(worst) >= 1 or not (target.least or target.most))
     wanted = {(layer.name, n_tokens) for layer in target.layers(labels["Format"]) for n_tokens in target.tokens}
-    lacking = [who for who in MODULES if any(row.get(who, 0) is None for row in timed)]
+    lacking = dict.fromkeys(name for row in timed if row.get("Without") for name in row["Without"].split(", "))
     is_whole = len(timed) == len(rows) and wanted <= {(row["Layer"], row["Tokens"]) for row in timed} and not lacking
     word = ("met" if is_met else "missed") + ("" if is_whole else " on these rows") if any(goals.values()) else ""
     return labels | {
@@ -118,7 +124,7 @@ def _tables(rows):
     for marker, name in {"quantized": "quantized", "quantized_training": "training"}.items():
         if own := [row for row in rows if row["Target"] == name]:
             columns = list(dict.fromkeys(it for row in own for it in row if row[it]))
-            columns.sort(key=lambda column: column == "Speed-up")
+            columns.sort(key=lambda column: column in ("Speed-up", "Without"))
             cells = [{it: row.get(it) for it in columns if it not in ("Target", "Machine")} for row in own]
             tables[marker] = {"rows": [it | {"Tokens": f"{it['Tokens']:,}"} for it in cells], "machine": _machines(own)}
     return tables
@@ -132,7 +138,8 @@ def _parser():
         parser.add_argument(f"--{name}", nargs="+", choices=choices, default=(), metavar="NAME", help=text)
     parser.add_argument("--tokens", nargs="+", type=int, default=(), metavar="N", help="in place of a target's own")
     parser.add_argument("--peers", type=Path, metavar="DIR", help="what benchmarks.peers.pack wrote; else ours alone")
-    parser.add_argument("--without", nargs="+", choices=MODULES, default=(), metavar="PEER", help=", ".join(MODULES))
+    left_out = (*MODULES, *SETTINGS)
+    parser.add_argument("--without", nargs="+", choices=left_out, default=(), metavar="NAME", help=", ".join(left_out))
     parser.add_argument("--jobs", type=int, default=N_WORKERS, help="the processes that compile; each holds one layer")
     parser.add_argument("--patience", type=float, default=120, help="the seconds after which a contender is ended")
     parser.add_argument("--json", type=Path, help="also append each row to this file, as a line")
@@ -146,7 +153,8 @@ def _run(arguments):
     layers, machine, rows = [NAMED_LAYERS[name] for name in arguments.layers], report.machine(), []
     with contextlib.closing(Workers(arguments.jobs, arguments.patience)) as workers:
         for name in arguments.targets or TARGETS:
-            heats = plan(TARGETS[name], peers, arguments.formats, layers, arguments.tokens, arguments.variations)
+            chosen = arguments.formats, layers, arguments.tokens, arguments.variations, arguments.without
+            heats = plan(TARGETS[name], peers, *chosen)
             for row in measure(name, heats, workers):
                 report.print_row(row)
                 rows.append(row | {"Machine": machine})

@@ -76,11 +76,13 @@ def test_a_wrong_layer_fails_its_check(fault):
 
 
 def test_a_peer_that_fails_costs_only_its_column(monkeypatch, capsys):
-    monkeypatch.setattr(Entry, "build", lambda entry, layer: 1 / 0 if entry.who == "Marlin" else ours(layer, "nvfp4"))
+    monkeypatch.setattr(
+        Entry, "build", lambda it, layer: 1 / 0 if it.who == "Marlin" or "tiles" in it.options else ours(layer, "nvfp4")
+    )
     (row,) = rows_of("nvfp4", ["Humming", "Marlin"])
     assert (row["Marlin"], row["Speed-up"]) == (None, 2)
     assert "left out Marlin nvfp4; small; 5 tokens: ZeroDivisionError" in capsys.readouterr().err
-    assert targets.verdict([row])["Rows"] == "1 of 15, some without Marlin"
+    assert targets.verdict([row])["Rows"] == "1 of 15, some without Humming tiles indexed, some without Marlin"
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import sys
 import tarfile
 from pathlib import Path
 
-BUNDLES = ("quant", "sonic")
+BUNDLES = ("quant", "flashinfer", "sonic")
 
 
 def found_in(folder):
@@ -27,10 +27,14 @@ def _unpack(archives):
     return site
 
 
-def install(folder):
-    """Processes that are spawned afterwards inherit the path and the environment."""
-    for name, archives in found_in(folder).items():
-        site = _unpack(archives)
+def install(folder, cute="flashinfer"):
+    """Processes that are spawned afterwards inherit the path and the environment.
+
+    `cute` is "flashinfer" or "sonic", which do not go together, since they have different releases of tvm_ffi.
+    """
+    found = found_in(folder)
+    for name in found.keys() & {"quant", cute}:
+        site = _unpack(found[name])
         sys.path.insert(0, str(site))
         if name == "sonic":
             sys.path.insert(0, str(site / "nvidia_cutlass_dsl/python_packages"))

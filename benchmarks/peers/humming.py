@@ -1,4 +1,4 @@
-"""Humming as vLLM's `HummingIndexedExperts` calls it. NVRTC compiles it on first use."""
+"""Humming as vLLM's `HummingIndexedExperts` and `HummingGroupedExperts` call it. NVRTC compiles it on first use."""
 
 import functools
 import json
@@ -11,7 +11,7 @@ from humming.tune import get_heuristics_config
 
 from ..contender import Contender, operands_for
 from ..formats import FORMATS, repeated
-from .glue import align, new
+from .glue import align, moe_ops, new
 
 # By a format's kind and block.
 WEIGHTS = {
@@ -23,7 +23,6 @@ WEIGHTS = {
     ("fp8", (0, 0)): {"dtype": "float8e4m3", "scale_type": "tensor", "scale_dtype": "float32"},
 }
 ROWS = {False: {}, "token": {"dtype": "float8e4m3"}, True: {"dtype": "float8e4m3", "group_size": 128}}
-COMPUTE = json.dumps({"use_batch_invariant": False, "use_f16_accum": False, "gemm_type": "indexed"})
 SWIGLU = (
     '(__fdividef(a, 1.f + [](float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : '
     '"f"(x * 1.4426950408889634f)); return y; }(-a))) * b'
@@ -43,44 +42,67 @@ def _projection(w, format, multiples):
     return projection
 
 
-def build(layer, format, padding):
-    """vLLM pads in two ways: the "layer" to multiples of 128, or only the "tiles", by Humming's own means."""
+def build(layer, format, padding, gemm_type):
+    """vLLM pads in two ways: the "layer" to multiples of 128, or only the "tiles", by Humming's own means.
+
+    `gemm_type` is "indexed", which vLLM takes on one GPU, or "grouped_contiguous", on rows that are sorted first.
+    """
     layer, multiples = (layer.padded(), (1, 1)) if padding == "layer" else (layer, (256, 128))
     operands = operands_for(layer, format)
     matrices = (repeated(operands[name], layer.n_experts) for name in ("w_up", "w_down"))
     up, down = (_projection(w, FORMATS[format], multiples) for w in matrices)
 
+    compute = json.dumps({"use_batch_invariant": False, "use_f16_accum": False, "gemm_type": gemm_type})
+    gate = {"activation_type": "binary_split", "activation_impl": SWIGLU}
+
     @functools.cache
     def tuning(projection, n_rows):
         """vLLM passes the whole list, which would compile every entry."""
-        configs = get_heuristics_config(projection.humming_config, gemm_type="indexed")
+        configs = get_heuristics_config(projection.humming_config, gemm_type=gemm_type)
         config = next(config for low, high, config in configs if low < n_rows <= high)
         return config["block_shape"][0], json.dumps(config)
 
-    def forward(x, ids, weights):
-        aligned = functools.cache(lambda block: align(ids, block, layer.n_experts))
+    def matmul(projection, rows, n_slots, processing, **order):
+        out = new(n_slots, projection.shape_n)
+        rows, group_scales, row_scales = may_process_input(projection.humming_config, rows, **processing)
+        projection(
+            rows,
+            outputs=out,
+            input_scale=group_scales if projection.humming_config.input_quant_mode.has_group_scale else row_scales,
+            valid_shape_m=n_slots,
+            compute_config=compute,
+            tuning_config=tuning(projection, n_slots)[1],
+            **order,
+        )
+        return out
 
-        def matmul(projection, rows, n_out, k, **activation):
-            out = new(ids.numel(), n_out)
-            block, config = tuning(projection, ids.numel())
-            slots, experts, n_padded = aligned(block)
-            rows, group_scales, row_scales = may_process_input(projection.humming_config, rows, **activation)
-            projection(
-                rows,
-                outputs=out,
-                input_scale=group_scales if projection.humming_config.input_quant_mode.has_group_scale else row_scales,
-                sorted_ids=slots,
-                expert_ids=experts,
-                num_tokens_padded=n_padded,
-                top_k=k,
-                valid_shape_m=ids.numel(),
-                compute_config=COMPUTE,
-                tuning_config=config,
-            )
-            return out
+    def indexed(x, ids, weights):
+        aligned, n_slots = functools.cache(lambda block: align(ids, block, layer.n_experts)), ids.numel()
 
-        pre = matmul(up, x, 2 * layer.inner, layer.k)
-        rows = matmul(down, pre, layer.hidden, 1, activation_type="binary_split", activation_impl=SWIGLU)
+        def order(projection):
+            names = "sorted_ids", "expert_ids", "num_tokens_padded"
+            return dict(zip(names, aligned(tuning(projection, n_slots)[0]), strict=True))
+
+        orders = order(up), order(down)
+        pre = matmul(up, x, n_slots, {}, top_k=layer.k, **orders[0])
+        rows = matmul(down, pre, n_slots, gate, **orders[1])
         return vllm_moe.moe_fused_mul_sum(rows.view(*ids.shape, -1), weights, topk_ids=ids)
 
-    return Contender(forward, operands)
+    @functools.cache
+    def scratch(n_tokens):
+        """The arguments of vLLM's sort, after the ids."""
+        n_slots, n = n_tokens * layer.k, layer.n_experts
+        slots = torch.arange(n_slots, dtype=torch.int32, device=up.weight.device).view(n_tokens, -1)
+        space = new(moe_ops.moe_permute_sort_workspace_size(n_slots, n), dtype=torch.int8)
+        rows, *others = (torch.empty_like(slots) for _ in range(4))
+        return slots, None, n, n, new(n + 1, dtype=torch.int64), rows, space, *others
+
+    def grouped(x, ids, weights):
+        moe_ops.moe_prepare_scatter(ids, *scratch(len(x)))
+        (offsets, rows), n_slots, out = scratch(len(x))[4:6], ids.numel(), torch.empty_like(x)
+        pre = matmul(up, x, n_slots, {"layout": "scatter", "scatter_idx": rows}, expert_layout=offsets)
+        results = matmul(down, pre, n_slots, gate, expert_layout=offsets)
+        moe_ops.moe_unpermute(results.view(*ids.shape, -1), weights, rows.flatten(), offsets, layer.k, out)
+        return out
+
+    return Contender(indexed if gemm_type == "indexed" else grouped, operands)

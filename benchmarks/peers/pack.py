@@ -1,26 +1,23 @@
-"""Pack SonicMoE, vLLM's Triton and Marlin kernels, DeepGEMM and Humming for `python -m benchmarks --peers DIR`.
+"""Pack the peers for the benchmarks' option `--peers DIR`, as one bundle for each of these names.
+
+quant: vLLM's Triton and Marlin kernels, DeepGEMM, Humming and upstream.
+flashinfer: its CuTe DSL layer. sonic: SonicMoE.
 
 They are cut out of pinned wheels, for Python 3.12, PyTorch 2.11 and a Hopper GPU. This needs x86-64 Linux with pip,
-strip and zstd, and a few minutes. The archives hold other people's code, so keep DIR out of git.
+strip, zstd and CUDA 13's nvcc, but no GPU. The archives hold other people's code, so keep DIR out of git.
 """
 
 import argparse
 import ast
-import copy
-import os
 import re
 import shutil
 import struct
-import subprocess
-import sys
 import tempfile
-import zipfile
-from fnmatch import fnmatch
 from pathlib import Path
 
 from .bundle import BUNDLES
-
-PLATFORMS = ["manylinux_2_28", "manylinux_2_27", "manylinux_2_24", "manylinux_2_17", "manylinux2014"]
+from .pack_flashinfer import cut_flashinfer
+from .wheels import extract, run, wheel
 
 # vLLM does not import under this PyTorch, so these functions are cut out of its wheel and put behind VLLM_STUBS.
 VLLM_LAYERS = "vllm/model_executor/layers/"
@@ -60,33 +57,9 @@ def set_triton_allocator(device):
     triton.set_allocator(lambda size, alignment, stream: torch.empty(size, device=device, dtype=torch.int8))
 """
 
-# The two Marlin modules that are timed: bfloat16 times int4 or mxfp4, by scalar type id.
+# The two Marlin modules that are timed: bfloat16 times int4, or times MXFP4 and NVFP4, by scalar type id.
 MARLIN = re.compile(rb"\.entry \w*MarlinILl1125899906909960ELl(1125899907892224|562949953487106)E")
 FATBIN_WITH_PTX_FIRST = re.compile(rb"(?s)\x50\xed\x55\xba\x01\x00\x10\x00.{8}(?=\x01\x00)")
-
-
-def wheel(folder, name, version):
-    pattern = f"{name}-{version}-*.whl"
-    if not any(folder.glob(pattern)):
-        options = ["--no-deps", "--only-binary=:all:", "--python-version=3.12", "--implementation=cp"]
-        options += [f"--platform={platform}_x86_64" for platform in PLATFORMS]
-        run(sys.executable, "-m", "pip", "download", *options, "-d", folder, f"{name}=={version}")
-    return zipfile.ZipFile(next(folder.glob(pattern)))
-
-
-def extract(whl, into, under="", keep=("*",), drop=()):
-    """The wheel's files below `under` whose remaining path matches a pattern in `keep`, and none in `drop`."""
-    for info in whl.infolist():
-        name = info.filename.removeprefix(under)
-        is_kept, is_dropped = (any(fnmatch(name, pattern) for pattern in patterns) for patterns in (keep, drop))
-        if info.filename.startswith(under) and not info.is_dir() and is_kept and not is_dropped:
-            info = copy.copy(info)
-            info.filename = name
-            os.chmod(whl.extract(info, into), 0o755 if info.external_attr >> 16 & 0o111 else 0o644)
-
-
-def run(*command, input=None):
-    return subprocess.run(command, input=input, stdout=subprocess.PIPE, check=True).stdout
 
 
 def cut(vllm, path, names):
@@ -137,6 +110,7 @@ def cut_quant(wheels, work):
     extract(vllm, work, under="vllm/third_party/", keep=["deep_gemm/*"])
     run("strip", "--strip-debug", work / "deep_gemm/_C_extension.abi3.so")
     extract(wheel(wheels, "humming_kernels", "0.1.21.post1"), work, keep=["humming/*"])
+    extract(wheel(wheels, "tokenspeed_triton_kernels", "1.0.0.post20260510"), work)
 
 
 def cut_sonic(wheels, work):
@@ -151,11 +125,14 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers.pack", description=__doc__)
     parser.add_argument("dir", type=Path, metavar="DIR")
     parser.add_argument("--wheels", type=Path, help="reuse the wheels in this folder, and keep new ones there")
+    parser.add_argument("--only", nargs="+", choices=BUNDLES, default=BUNDLES, help="the bundles to make")
     arguments = parser.parse_args()
+    cuts = {"quant": cut_quant, "flashinfer": cut_flashinfer, "sonic": cut_sonic}
     with tempfile.TemporaryDirectory() as tmp:
-        for name in BUNDLES:
-            {"quant": cut_quant, "sonic": cut_sonic}[name](arguments.wheels or Path(tmp, "wheels"), Path(tmp, name))
-            print("wrote", shutil.make_archive(arguments.dir / name / name, "xztar", Path(tmp, name)))
+        for name in arguments.only:
+            cuts[name](arguments.wheels or Path(tmp, "wheels"), Path(tmp, name))
+            archive = Path(shutil.make_archive(arguments.dir / name / name, "xztar", Path(tmp, name)))
+            print(f"wrote {archive}, {archive.stat().st_size / 2**20:.1f} MiB", flush=True)
 
 
 if __name__ == "__main__":
