@@ -43,6 +43,7 @@ class Backend(Protocol):
         scale: float,
         groups: Groups | None,
         invariant: bool,
+        in_float32: bool = False,
     ) -> tuple[Tensor, Tensor]: ...
 
     def topk_route(

@@ -79,8 +79,10 @@ def topk(
     scale: float,
     groups: Groups | None,
     invariant: bool,
+    in_float32: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Return the weights and int32 ids of each token's best `k` experts, both `[tokens, k]`."""
+    """Return the weights, by default in the logits' dtype, and int32 ids of each token's best `k` experts."""
+    logits = logits.float() if in_float32 else logits
     if invariant and len(logits) > 1:  # PyTorch rounds the last elements of a tensor differently from the others
         all_weights, all_ids = zip(
             *(topk(row, k, sigmoid, normalize, bias, scale, groups, True) for row in logits.split(1)), strict=True

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from safe_ragged import route, topk_route
+from safe_ragged._ops.backend import backend_for
 from tests.support import data, oracle
 
 NAN, INF = math.nan, math.inf
@@ -35,6 +36,15 @@ def check_topk(logits, k, **options):
     assert ids.dtype == torch.int32 and ids.tolist() == expected_ids.tolist()
     torch.testing.assert_close(weights, expected_weights.to(logits.dtype))
     assert oracle.routing_as_lists(routing) == oracle.routing(ids, logits.shape[1])
+
+
+def test_a_back_end_can_keep_the_weights_in_float32(target):
+    """vLLM's routers do, whatever the logits are."""
+    logits = torch.randn(1, 24, dtype=torch.float16, device=target.device)
+    weights, ids = backend_for(logits).topk(logits, 3, False, True, None, 1.0, None, False, True)
+    expected_weights, expected_ids = plain_topk(logits, 3)
+    assert ids.tolist() == expected_ids.tolist()
+    torch.testing.assert_close(weights, expected_weights.float())
 
 
 @pytest.mark.sanitize

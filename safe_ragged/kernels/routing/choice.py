@@ -119,11 +119,12 @@ class Choice(NamedTuple):
 
 
 def new_choice(
-    logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None, scale: float, groups: Groups | None
-) -> Choice:
+    logits: Tensor, k: int, sigmoid: bool, normalize: bool, bias: Tensor | None, scale: float, groups: Groups | None,
+    dtype: torch.dtype | None = None,
+) -> Choice:  # fmt: skip
     shape = logits.shape[0], int(k)
     return Choice(
-        empty(logits, shape), empty(logits, shape, torch.int32), logits, bias, sigmoid, normalize, scale, groups
+        empty(logits, shape, dtype), empty(logits, shape, torch.int32), logits, bias, sigmoid, normalize, scale, groups
     )
 
 
@@ -152,9 +153,10 @@ def topk(
     scale: float,
     groups: Groups | None,
     invariant: bool,
+    in_float32: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return the weights and int32 ids of each token's best `k` experts, both `[tokens, k]`."""
-    choice = new_choice(logits, k, sigmoid, normalize, bias, scale, groups)
+    choice = new_choice(logits, k, sigmoid, normalize, bias, scale, groups, torch.float32 if in_float32 else None)
     launch_topk(choice, invariant)
     return choice.weights, choice.ids
 
