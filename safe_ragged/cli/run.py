@@ -1,4 +1,4 @@
-"""Run an unedited program, and its subprocesses, with our experts as transformers' default."""
+"""Run an unedited program, and its subprocesses, with our experts as the default of transformers and vLLM."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ def _environment() -> dict[str, str]:
     # Our own import of PyTorch has written this default, and the program may have another.
     if environment.get("TORCHINDUCTOR_CACHE_DIR", "").startswith(os.path.join(tempfile.gettempdir(), "torchinductor_")):
         del environment["TORCHINDUCTOR_CACHE_DIR"]
+    environment["SAFE_RAGGED_VLLM"] = environment.get("SAFE_RAGGED_VLLM") or "1"
     paths = environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
     return environment | {"PYTHONPATH": os.pathsep.join([_STARTUP, *(path for path in paths if path != _STARTUP)])}
 

@@ -6,8 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
-import urllib.request
 from pathlib import Path
 
 import pytest
@@ -24,6 +22,7 @@ from tests.support import checkpoints  # noqa: E402
 from tests.support.adapters import MATRICES, with_tokenizer  # noqa: E402
 from tests.support.manual import ROOT  # noqa: E402
 from tests.support.models import small_model  # noqa: E402
+from tests.support.servers import answer  # noqa: E402
 
 RUN = [sys.executable, "-m", "safe_ragged", "run"]
 PROGRAMS = Path(sys.executable).parent
@@ -179,20 +178,6 @@ def test_trl_sft_trains_the_adapters_of_packed_experts(watched, tmp_path):
     tuned = model(ids, labels=ids).loss
     with model.disable_adapter():
         assert tuned < model(ids, labels=ids).loss - 0.1
-
-
-def answer(server, url, body):
-    """Ask until the server listens."""
-    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-    without_proxy, deadline = urllib.request.build_opener(urllib.request.ProxyHandler({})), time.monotonic() + 300
-    while True:
-        assert server.poll() is None and time.monotonic() < deadline
-        try:
-            return json.load(without_proxy.open(request, timeout=300))
-        except urllib.error.URLError as error:
-            if not isinstance(error.reason, ConnectionRefusedError):
-                raise
-            time.sleep(0.5)
 
 
 def test_transformers_serve_answers_from_packed_experts(watched, tmp_path):
