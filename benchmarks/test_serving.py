@@ -1,0 +1,49 @@
+"""The serving benchmark, on small shapes."""
+
+import math
+
+import pytest
+import torch
+
+pytest.importorskip("transformers", minversion="5.17")
+
+from tests.support import vllm_engine
+
+from . import report, serving, serving_engine
+
+pytestmark = pytest.mark.vllm
+
+SMALL = {"vocab_size": 64, "hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+SMALL |= {"num_hidden_layers": 2, "moe_intermediate_size": 128, "intermediate_size": 128, "num_experts_per_tok": 2}
+
+
+def small(format):
+    config = serving.MODELS[format].config
+    return config | SMALL | {name: 8 for name in ("num_experts", "num_local_experts") if name in config}
+
+
+def test_both_engines_are_timed():
+    """Without a GPU, stock vLLM runs only bf16."""
+    load = serving.Load(batches=(3,), n_prefill=128, rounds=1)
+    rows = list(serving.measure({"bf16": serving.Model("small", small("bf16"), 1)}, load))
+    assert [row["Step"] for row in rows] == ["decode, 3", "prefill, 128"]
+    assert all(0 < row[column] < math.inf for row in rows for column in ("Speed-up", "In wall time"))
+    assert report.table({"rows": serving.with_means(rows), "machine": ""}).count("Geometric mean") == 2
+
+
+@pytest.mark.parametrize("format", serving.MODELS)
+def test_the_weights_are_of_a_real_size(format):
+    with vllm_engine.plugins(), serving_engine.engine(small(format), (1,), 128) as llm:
+        layer = vllm_engine.experts_of(llm)
+        for names in (layer.quant_method.up, layer.quant_method.down):
+            matrices = names.matrices_in(layer)
+            assert getattr(matrices, "format", "bf16") == format.lower()
+            assert 0.012 < (matrices if format == "bf16" else matrices.dequantize(torch.float32)).std() < 0.03
+
+
+def test_overlapping_kernels_count_once():
+    assert serving_engine.covered([(5, 6), (0, 3), (1, 2), (2, 4)]) == 5
+
+
+def test_formats_share_the_gpu_as_far_as_they_fit():
+    assert serving.waves(serving.MODELS, 79) == [["bf16"], ["FP8", "NVFP4"], ["MXFP4", "int4"]]
