@@ -40,8 +40,8 @@ class _Loading:
     """What this process knows of the models that it loads."""
 
     reasons: WeakKeyDictionary[RoutedExperts, str] = dataclasses.field(default_factory=WeakKeyDictionary)
-    runners: WeakKeyDictionary[MoERunner, None] = dataclasses.field(default_factory=WeakKeyDictionary)
-    """Those that wait for their weights, in their order."""
+    runners: WeakKeyDictionary[MoERunner, int] = dataclasses.field(default_factory=WeakKeyDictionary)
+    """Those that wait for their weights, each with the identity of its engine: a start may have failed before."""
     summaries: set[str] = dataclasses.field(default_factory=set)
     """Of each model so far: a draft model may follow the one that is served."""
 
@@ -96,9 +96,9 @@ def _warm_up(runners: list[MoERunner]) -> None:
     backend_for(like).warm_up(calls, max(most_tokens(runner.moe_config) for runner in runners))
 
 
-def _finish_loading() -> None:
+def _finish_loading(engine: int) -> None:
     """vLLM processes the weights of all layers before it calls any runner, so the first can act for all."""
-    runners = list(_loading.runners)
+    runners = [runner for runner, its_engine in _loading.runners.items() if its_engine == engine]
     _loading.runners.clear()
     _loading.summaries.add(summary := _summary([runner.routed_experts for runner in runners]))
     init_logger(logger.name).info_once("%s", summary)
@@ -124,13 +124,13 @@ def install() -> None:
     @functools.wraps(make_runner)
     def make_and_note_runner(runner: MoERunner, *args: object, **kwargs: object) -> None:
         make_runner(runner, *args, **kwargs)
-        _loading.runners[runner] = None
+        _loading.runners[runner] = id(get_current_vllm_config().compilation_config.static_forward_context)
 
     @functools.wraps(after_loading)
     def finish_loading(runner: MoERunner) -> None:
         after_loading(runner)
         if runner in _loading.runners:
-            _finish_loading()
+            _finish_loading(_loading.runners[runner])
 
     RoutedExperts._get_quant_method = get_our_method
     MoERunner.__init__, MoERunner.process_weights_after_loading = make_and_note_runner, finish_loading

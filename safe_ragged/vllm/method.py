@@ -23,7 +23,7 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 from ..activations import Activation
 from ..moe import moe_experts
 from .storage import Storage
-from .weights import Names, prepare
+from .weights import Names, check_loaded, prepare
 
 
 class SafeRaggedExperts:
@@ -58,6 +58,7 @@ class SafeRaggedExperts:
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         """vLLM calls it after each reload too, with the parameters in the checkpoint's layout again."""
+        check_loaded(layer)
         moe = self.moe
         hidden, inner = moe.hidden_dim, moe.intermediate_size_per_partition
         self.up = prepare(layer, self.storage, "w13", moe.w13_num_shards, inner, hidden)

@@ -116,7 +116,7 @@ def _gptq(method: Method) -> Storage | None:
 
 def _awq(method: Method) -> Storage | None:
     config = method.quant_config
-    return _integers(4, config.group_size, False, _GPTQ_NAMES, "awq") if config.zero_point else None
+    return _integers(4, config.group_size, False, _GPTQ_NAMES, "awq", has_biases=False) if config.zero_point else None
 
 
 def _gptq_or_awq_in_bytes(method: Method) -> Storage | None:

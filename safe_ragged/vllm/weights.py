@@ -43,10 +43,19 @@ class Names(NamedTuple):
 
 def _prepare_bias(layer: RoutedExperts, name: str) -> str | None:
     """GPTQ's method makes biases for every model, and only a checkpoint can tell that they count."""
-    if getattr(layer, name, None) is None or not (layer.moe_config.has_bias or name in layer._loaded_expert_biases):
+    if not (layer.moe_config.has_bias or name in layer._loaded_expert_biases):
         return None
     replace_parameter(layer, name, getattr(layer, name).data.to(layer.params_dtype))
     return name
+
+
+def check_loaded(layer: RoutedExperts) -> None:
+    """vLLM's loader of gpt-oss skips what it has no name for, without a word. Only the biases start from zeros."""
+    if type(layer).__name__ == "GptOssRoutedExperts" and layer.w2_bias.any() and not layer.w13_bias.any():
+        raise ValueError(
+            f"{layer.layer_name}: expected gate_up_proj in the checkpoint, got only down_proj. vLLM does not load a "
+            "gpt-oss whose experts each have a gate_proj and an up_proj, as llm-compressor saves them."
+        )
 
 
 def _in_words(role: Role, tensor: Tensor) -> Tensor:

@@ -56,6 +56,12 @@ def test_no_step_needs_a_kernel_that_the_start_did_not_compile(name, tmp_path, m
     assert set(variants) == warmed and any(".sm90." in kernel.fn.__module__ for kernel, _ in warmed)
 
 
+def test_a_gpt_oss_that_vllm_loads_only_half_of_is_an_error(tmp_path):
+    packed(tmp_path, p.packed_int(4, 32), "gpt_oss", layout="pack-quantized", renamed=True)
+    with pytest.raises(ValueError, match="expected gate_up_proj"), engine(tmp_path):
+        pass
+
+
 def test_a_compiled_model(tmp_path):
     write, _, tolerance = CASES["nvfp4"]
     model = write(tmp_path)

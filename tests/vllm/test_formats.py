@@ -1,5 +1,8 @@
 """Each format in a real engine gives the model that it stands for, before and after a reload, in its own memory."""
 
+import copy
+import dataclasses
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
@@ -17,6 +20,17 @@ pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("plugins")]
 def memory_of(layer):
     """Its parameters' sizes in bytes, by address."""
     return {it.untyped_storage().data_ptr(): it.untyped_storage().nbytes() for it in layer.parameters()}
+
+
+def makes_biases(layer):
+    """Whether its method would, for a model that has some."""
+    method, other, moe = copy.copy(layer.quant_method), torch.nn.Module(), layer.moe_config
+    method.moe = other.moe_config = dataclasses.replace(moe, has_bias=True)
+    sizes = {"hidden_size": moe.hidden_dim, "intermediate_size_per_partition": moe.intermediate_size_per_partition}
+    vars(other).update(sizes)
+    sizes |= {"num_experts": 1, "global_num_experts": 1}
+    method.create_weights(layer=other, params_dtype=torch.bfloat16, weight_loader=layer.weight_loader, **sizes)
+    return hasattr(other, "w13_bias") and hasattr(other, "w2_bias")
 
 
 def scramble(layer):
@@ -45,6 +59,7 @@ def test_a_format(name, tmp_path):
     with our_log() as log, engine(tmp_path) as llm:
         layer = experts_of(llm)
         assert type(layer.quant_method).__name__ == method
+        assert makes_biases(layer) == layer.quant_method.storage.has_biases
         matrices = [names.matrices_in(layer) for names in (layer.quant_method.up, layer.quant_method.down)]
         assert {tensor.untyped_storage().data_ptr() for tensor in tree_leaves(matrices)} <= memory_of(layer).keys()
         in_file = sum(w.nbytes for key, w in load_file(tmp_path / "model.safetensors").items() if ".experts." in key)
