@@ -1,6 +1,7 @@
 """The serving benchmark, on small shapes."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -47,3 +48,18 @@ def test_overlapping_kernels_count_once():
 
 def test_formats_share_the_gpu_as_far_as_they_fit():
     assert serving.waves(serving.MODELS, 79) == [["bf16"], ["FP8", "NVFP4"], ["MXFP4", "int4"]]
+
+
+def test_two_runs_make_one_table_and_a_format_that_fails_gives_a_status(tmp_path, monkeypatch, capsys):
+    def measure(models, load):
+        ratios = {"bf16": 2.0, "int4": 8.0}
+        return [{"Format": it, "Step": "decode, 1", "Speed-up": ratios[it]} for it in models if it in ratios]
+
+    monkeypatch.setattr(serving, "measure", measure)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a card")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(total_memory=79 << 30))
+    for formats, status in ((["bf16"], 0), (["int4", "FP8"], 1)):
+        monkeypatch.setattr("sys.argv", ["", *formats, "--json", str(tmp_path / "rows.json")])
+        assert serving.main() == status
+    assert "| Geometric mean | decode, 1 | 4.00 |" in capsys.readouterr().out
