@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from operator import attrgetter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -185,6 +186,7 @@ REFUSALS = {
     "the all-to-all is alltoall_batched": with_moe(CLUSTER | {"all2all_backend": "alltoall_batched"}),
     "the all-to-all is moonep": with_moe(CLUSTER | {"all2all_backend": "moonep"}),
     "--moe-backend is triton": with_moe(moe_backend="triton"),
+    "this rank has no experts": with_moe(num_local_experts=0),
     "the activation is swiglustep": {"activation": "swiglustep"},
     "the activation is gelu, limit 7.0": {"activation": "gelu", "swiglu_limit": 7.0},
     "the activation is silu, alpha 2.0": {"swiglu_alpha": 2.0},
@@ -250,6 +252,22 @@ def test_a_scheme_is_refused(config, monkeypatch):
 def test_another_card_is_refused(config, card, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _=None: card)
     assert refusal(**with_moe(device="cuda")) == f"we are not known to be as fast on {card}"
+
+
+@pytest.mark.parametrize("card", ["NVIDIA H100 80GB HBM3", "NVIDIA H200", "NVIDIA H800", "NVIDIA GH200 480GB"])
+def test_hopper_is_served_in_16_bits_by_the_kernels(config, card, monkeypatch):
+    from safe_ragged.vllm import hooks
+
+    empty, backend = torch.empty, SimpleNamespace(NAME="triton")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _=None: card)
+    monkeypatch.setattr(torch, "empty", lambda *sizes, **options: empty(*sizes, **options | {"device": DEVICE}))
+    monkeypatch.setattr("safe_ragged.vllm.refusals.backend_for", lambda _: backend)
+    assert make(**with_moe(device="cuda")).routed_experts.quant_method.experts_cls.__name__ == "SafeRaggedExperts"
+    hooks._loading.runners.clear()
+    in_float32 = with_moe(device="cuda", in_dtype=torch.float32) | {"params_dtype": torch.float32}
+    assert refusal(**in_float32) == "we are not known to be as fast in torch.float32"
+    backend.NAME = "torch"
+    assert refusal(**with_moe(device="cuda")) == "our Triton kernels are off"
 
 
 def test_a_cpu_with_kernels_of_vllm_is_refused(config, monkeypatch):
