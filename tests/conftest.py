@@ -17,6 +17,7 @@ import torch
 
 from safe_ragged._ops import backend
 from tests.support.poison import poisoned_memory
+from tests.support.shares import own_share
 from tests.support.upstream import load_upstream
 
 HAS_GPU = torch.cuda.is_available()
@@ -41,7 +42,7 @@ def _has(item, *markers):
     return any(map(item.get_closest_marker, markers))
 
 
-@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+@pytest.hookimpl(wrapper=True)  # around the selection by `-m`
 def pytest_collection_modifyitems(items):
     """On a GPU each case costs compilations. So of a test that runs without one too, a third of the cases take the GPU.
 
@@ -56,6 +57,9 @@ def pytest_collection_modifyitems(items):
         elif {"device", "kernels", "target"} & set(item.fixturenames) and not _has(item, "cpu"):
             item.add_marker("device" if seen[item.function] * 0.618 % 1 < 1 / 3 or _has(item, "sanitize") else "cpu")
             seen[item.function] += 1
+    result = yield
+    items[:] = own_share(items)
+    return result
 
 
 def pytest_runtest_setup(item):

@@ -1,11 +1,13 @@
 """Hold the expert layer to a plain float32 loop, forward and backward, on drawn cases.
 
 cover     On a GPU: reach every tile of every kernel, with each kind of loop. It fails if one was not reached.
+share     Run a share of those cases in this process, for a sanitizer. SHARE=2/16 names the third of 16.
 compile   Compile those cases, and look for faults of ptxas in their machine code. Without a GPU, it is for Hopper.
 search    Run the cases of one seed after another, on the GPU or else on the PyTorch path.
 """
 
 import argparse
+import contextlib
 import faulthandler
 import itertools
 import multiprocessing
@@ -26,6 +28,7 @@ from tests.support.ahead_of_time import compile_only
 from tests.support.machine_code import listing, unwritten_reads
 from tests.support.older_gpu import SHARED_KIB, run_as
 from tests.support.products import HOPPER, on_hardware, watching
+from tests.support.shares import own_share
 
 from . import running
 from .coverage import cover, formats, hardware_for, paths, unfilled_tensors
@@ -83,7 +86,7 @@ def _batches(arguments):
         plan = pickle.loads(arguments.load.read_bytes()) if arguments.load else _plan(arguments.seed)
         if arguments.save:
             arguments.save.write_bytes(pickle.dumps(plan))
-        yield plan
+        yield (own_share(plan[0]), set()) if arguments.action == "share" else plan
         return
     end = time.monotonic() + arguments.seconds
     for first in itertools.count(arguments.seed, size := 4 * arguments.jobs):
@@ -96,7 +99,7 @@ def main():
     parser = argparse.ArgumentParser(
         "python -m tests.fuzz", None, __doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("action", choices=["cover", "compile", "search"])
+    parser.add_argument("action", choices=["cover", "share", "compile", "search"])
     parser.add_argument("--seed", type=int, default=0, help="the first one")
     parser.add_argument("--seconds", type=float, default=60, help="how long to search")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="the number of processes")
@@ -108,14 +111,18 @@ def main():
         parser.error("cover and --as-sm need a GPU")
     _start_process(arguments.as_sm)
     n_cases, n_failed, n_targets, missing = 0, 0, 0, set()
-    with ProcessPoolExecutor(
-        arguments.jobs, multiprocessing.get_context("spawn"), _start_process, [arguments.as_sm]
-    ) as pool:
-        pool.map(abs, range(arguments.jobs))  # the workers start while the cases are planned
+    with contextlib.ExitStack() as stack:
+        each = map
+        if arguments.action != "share":
+            pool = ProcessPoolExecutor(
+                arguments.jobs, multiprocessing.get_context("spawn"), _start_process, [arguments.as_sm]
+            )
+            each = stack.enter_context(pool).map
+            each(abs, range(arguments.jobs))  # the workers start while the cases are planned
         for cases, targets in _batches(arguments):
             n_targets, missing = len(targets), set(targets)
             for case, (faults, reached) in zip(
-                cases, pool.map(_attempt, [arguments.action] * len(cases), cases), strict=True
+                cases, each(_attempt, [arguments.action] * len(cases), cases), strict=True
             ):
                 n_cases, n_failed, missing = n_cases + 1, n_failed + bool(faults), missing - reached
                 if faults:

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 
+import pytest
 from _pytest.mark.expression import Expression
 
 from tests.support.manual import ROOT
@@ -12,13 +13,18 @@ from tests.support.manual import ROOT
 _NAMES_A_GPU = re.compile(r"""["']cuda["':]|\.cuda\b|HAS_GPU|nccl""")
 
 
-def commands_of(folder, *stages):
-    """The arguments of each call of Python and of the sanitizer, when .ci/gpu runs with programs that do nothing."""
+def run_stages(folder, stages, jobs, failing_share="none"):
+    """With programs in the place of Python and the sanitizer that only write their arguments down."""
+    script = f'#!/bin/sh\nprintf "%s\\n" "$@" "" >>"$LOGS/calls"\ntest "$SHARE" != {failing_share}\n'
     for name in ("python", "compute-sanitizer"):
-        (folder / name).write_text('#!/bin/sh\nprintf "%s\\n" "$@" "" >>"$LOGS/calls"\n')
+        (folder / name).write_text(script)
         (folder / name).chmod(0o755)
-    environment = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "LOGS": str(folder)}
-    subprocess.run(["bash", ROOT / ".ci/gpu", *stages], env=environment, check=True, capture_output=True)
+    environment = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "LOGS": str(folder), "JOBS": str(jobs)}
+    return subprocess.run(["bash", ROOT / ".ci/gpu", *stages], env=environment, capture_output=True).returncode
+
+
+def commands_of(folder, *stages):
+    assert run_stages(folder, stages, 1) == 0
     return [call.splitlines() for call in (folder / "calls").read_text().strip().split("\n\n")]
 
 
@@ -49,4 +55,10 @@ def test_every_gpu_test_is_in_a_stage(request, tmp_path):
 def test_an_older_gpu_is_compiled_covered_and_sanitized(tmp_path):
     compiling, covering, sanitizing = commands_of(tmp_path, "sm_89")[1:]
     assert "compile" in compiling and "cover" in covering and compiling[-5:] == covering[-5:]
-    assert covering[-2:] == ["--as-sm", "89"] and "memcheck" in sanitizing and sanitizing[-len(covering) :] == covering
+    assert covering[-2:] == ["--as-sm", "89"] and "memcheck" in sanitizing
+    assert sanitizing[-5:] == ["share", "--load", covering[-5], "--as-sm", "89"]
+
+
+@pytest.mark.parametrize("stage", ["memcheck", "memcheck-cover", "racecheck"])
+def test_any_share_can_fail_its_stage(tmp_path, stage):
+    assert [run_stages(tmp_path, [stage], 3, share) for share in ("0/3", "2/3", "none")] == [1, 1, 0]
