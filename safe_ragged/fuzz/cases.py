@@ -35,28 +35,29 @@ class Scheme(NamedTuple):
     unit: int
     """The inputs are a multiple of this."""
     share: int
-    """How often it is drawn. Those that Hopper has kernels for come oftener."""
+    """How often it is drawn."""
 
 
 SCHEMES = {
     "dense": Scheme(None, {}, 1, 30),
-    "mxfp4": Scheme("mxfp4", {}, 32, 7),
+    "mxfp4": Scheme("mxfp4", {}, 32, 5),
     "mxfp4, rounded rows": Scheme("mxfp4", {"quantize_input": True}, 32, 1),
     "mxfp4, e8m0 rows": Scheme("mxfp4", {"quantize_input": "e8m0"}, 32, 1),
     "mxfp4, rows by token": Scheme("mxfp4", {"quantize_input": "token"}, 32, 1),
-    "nvfp4": Scheme("nvfp4", {}, 16, 2),
+    "nvfp4": Scheme("nvfp4", {}, 16, 3),
     "fp8": Scheme("fp8", {"block": (48, 64)}, 1, 1),
+    "fp8, blocks of 32": Scheme("fp8", {"block": (1, 32)}, 16, 1),
     "fp8, blocks of 128": Scheme("fp8", {}, 1, 0),
-    "fp8, rounded rows": Scheme("fp8", {"quantize_input": True}, 128, 5),
+    "fp8, rounded rows": Scheme("fp8", {"quantize_input": True}, 128, 3),
     "fp8, e8m0 rows": Scheme("fp8", {"quantize_input": "e8m0"}, 128, 2),
-    "fp8, rows by token": Scheme("fp8", {"block": (1, 4096), "quantize_input": "token"}, 1, 1),
+    "fp8, rows by token": Scheme("fp8", {"block": (1, 4096), "quantize_input": "token"}, 1, 2),
     "fp8, few scales": Scheme("fp8", {"block": (384, 4096), "quantize_input": "token"}, 1, 1),
-    "int4": Scheme("int4", {}, 32, 4),
+    "int4": Scheme("int4", {}, 32, 2),
     "int4, groups of 128": Scheme("int4", {"group_size": 128}, 128, 2),
     "int4, groups of 256": Scheme("int4", {"group_size": 256}, 256, 1),
     "int4, zero points": Scheme("int4", {"group_size": 64, "zero_points": True}, 64, 2),
     "int4, groups of 8": Scheme("int4", {"group_size": 8, "quantize_input": "token"}, 8, 1),
-    "int4, rounded rows": Scheme("int4", {"group_size": 128, "quantize_input": True}, 128, 1),
+    "int4, rounded rows": Scheme("int4", {"group_size": 128, "zero_points": True, "quantize_input": True}, 128, 1),
     "int4, e8m0 rows": Scheme("int4", {"zero_points": True, "quantize_input": "e8m0"}, 32, 1),
     "int4, rows by token": Scheme("int4", {"group_size": 128, "quantize_input": "token"}, 128, 1),
     "int8": Scheme("int8", {}, 1, 1),

@@ -68,9 +68,6 @@ def _project_up(up: Problem, down: Problem) -> Result:
     if kernel.fuses(up):
         return run(up)
     pre = run(up._replace(gate=None, save=False, zero_rest=up.save, feeds=None)).rows.values
-    unsaved = up._replace(save=False)
-    if up.invariant and kernel.fuses(unsaved):  # the bits of inference, whose gate gets sums that were never rounded
-        return Result(run(unsaved).rows, pre)
     return Result(Rows(activate(pre, gate)), pre if up.save else None)
 
 
@@ -104,7 +101,7 @@ def experts(
     to_be_sorted = Sorted(cast(Slices, None), expert_ids.numel())
     problem = Problem(Rows(x, of_tokens=True), up, to_be_sorted, gate, save, invariant=invariant)
     # Without a sort, the projection down relies on the wait of the one up, so that must not be empty.
-    if not (save or up.low_rank or down.low_rank) and 0 not in up.shape and expert_ids.numel() > 0:
+    if not save and 0 not in up.shape and expert_ids.numel() > 0:
         groupings = Unsorted(expert_ids, expert_map, False), Unsorted(expert_ids, expert_map, True), to_be_sorted
         ups = [problem._replace(grouping=grouping) for grouping in groupings]
         problem = ups[choose_grouping([(its, _problem_down(its, down, weights)) for its in ups])]

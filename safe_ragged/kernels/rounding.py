@@ -13,14 +13,14 @@ _MOST_COLUMNS = 8192
 
 
 @triton.jit
-def _magnitudes(values):
+def magnitudes(values):
     """Of float32. As integers, they keep their order, and NaN lies above infinity."""
     return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
-def _scales(largest, POWER_OF_TWO: tl.constexpr):
-    """From the largest of each block's `_magnitudes`."""
+def scales_for(largest, POWER_OF_TWO: tl.constexpr):
+    """From the largest of each block's `magnitudes`."""
     scales = tl.maximum(largest.to(tl.float32, bitcast=True) * (1 / 448), 2.0**-126)
     if POWER_OF_TWO:
         scales = ((scales.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
@@ -34,7 +34,7 @@ def scale_for_e4m3(blocks, POWER_OF_TWO: tl.constexpr):
     A NaN or an infinity makes its block's scale NaN.
     """
     blocks = blocks.to(tl.float32)
-    scales = _scales(tl.max(_magnitudes(blocks), 1, keep_dims=True), POWER_OF_TWO)
+    scales = scales_for(tl.max(magnitudes(blocks), 1, keep_dims=True), POWER_OF_TWO)
     return blocks * tl.div_rn(1.0, scales), scales
 
 
@@ -42,19 +42,25 @@ def scale_for_e4m3(blocks, POWER_OF_TWO: tl.constexpr):
 def _round_to_e4m3(scaled):
     """In float32, and without the FP8 instructions that older GPUs lack."""
     # Beside a number 2^20 times as large, float32 keeps three bits of the fraction. Below 2^-6 the step is fixed.
-    magnitudes = tl.minimum(tl.abs(scaled), 448.0)
-    exponents = tl.maximum(magnitudes, 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000
+    sizes = tl.minimum(tl.abs(scaled), 448.0)
+    exponents = tl.maximum(sizes, 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000
     large = (exponents + (20 << 23)).to(tl.float32, bitcast=True)
     signs = scaled.to(tl.int32, bitcast=True) & -(2**31)
-    return ((magnitudes + large - large).to(tl.int32, bitcast=True) | signs).to(tl.float32, bitcast=True)
+    return ((sizes + large - large).to(tl.int32, bitcast=True) | signs).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def rounded_values(scaled, scales, DTYPE: tl.constexpr, POWER_OF_TWO: tl.constexpr):
+    """From the results of `scale_for_e4m3` to what the rounded rows stand for."""
+    rounded = _round_to_e4m3(scaled) * scales
+    if POWER_OF_TWO and tl.float16 == DTYPE:  # its largest numbers round up to 2^16, which it lacks
+        rounded = tl.where(tl.abs(rounded) > 65504.0, rounded * (65504 / 65536), rounded)
+    return rounded.to(DTYPE)
 
 
 @triton.jit
 def _store_rounded(Out, scaled, scales, exists, POWER_OF_TWO: tl.constexpr):
-    rounded = _round_to_e4m3(scaled) * scales
-    if POWER_OF_TWO and Out.dtype.element_ty == tl.float16:  # its largest numbers round up to 2^16, which it lacks
-        rounded = tl.where(tl.abs(rounded) > 65504.0, rounded * (65504 / 65536), rounded)
-    tl.store(Out, rounded, mask=exists)
+    tl.store(Out, rounded_values(scaled, scales, Out.dtype.element_ty, POWER_OF_TWO), mask=exists)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -76,8 +82,8 @@ def round_rows_kernel(
         for first in range(0, BLOCK, PADDED):
             exists = (rows < n_rows) & (first + lanes < BLOCK) & (first + columns < width)
             part = tl.load(X + rows * row_stride + (first + columns).to(tl.int64) * column_stride, mask=exists, other=0)
-            largest = tl.maximum(largest, tl.max(_magnitudes(part.to(tl.float32)), 1, keep_dims=True))
-        scales = _scales(largest, POWER_OF_TWO)
+            largest = tl.maximum(largest, tl.max(magnitudes(part.to(tl.float32)), 1, keep_dims=True))
+        scales = scales_for(largest, POWER_OF_TWO)
         for first in range(0, BLOCK, PADDED):
             exists = (rows < n_rows) & (first + lanes < BLOCK) & (first + columns < width)
             part = tl.load(X + rows * row_stride + (first + columns).to(tl.int64) * column_stride, mask=exists, other=0)

@@ -77,7 +77,7 @@ def _plan(seed):
     cases, targets = cover(own, seed)
     if own.table == "sm90" and (unmet := {kernel.name for kernel in KERNELS} - {name for name, _, _ in targets}):
         raise SystemExit(f"no case takes {', '.join(unmet)}")
-    return [*cases, *(paths if own.table == "sm90" else formats)(own, seed)], targets
+    return [*cases, *(paths(own, seed, cases) if own.table == "sm90" else formats(own, seed))], targets
 
 
 def _batches(arguments):

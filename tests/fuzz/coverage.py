@@ -5,6 +5,7 @@ The search only plans calls, so it needs no GPU. What counts in the end is what 
 
 import dataclasses
 import functools
+import itertools
 import math
 import random
 
@@ -14,12 +15,13 @@ from safe_ragged import quantize
 from safe_ragged.fuzz import check
 from safe_ragged.fuzz.cases import SCHEMES, draw, slice_sizes, tensors_of
 from safe_ragged.kernels.gemm import KERNELS
+from safe_ragged.kernels.gemm.sm90 import packed
 from tests.support.products import HOPPER, planning
 
 # So many seeds meet each kernel with each set of tiles. `test_fuzz` fails if they miss a kernel or a tuned tile.
 N_SEEDS = 700
 _OUTPUTS = 384  # whole blocks in every scheme
-_PAIRINGS = {"clamped": "interleaved", "relu2": "none"}
+_PACKED = {kernel.name for kernel in vars(packed).values() if kernel in KERNELS}
 
 
 def hardware_for(case, own):
@@ -88,19 +90,22 @@ def _aimed(case, products, missing):
     return dataclasses.replace(case, tiles=tuple(chosen)), reached
 
 
-def paths(own=HOPPER, first_seed=0):
-    """A case, with its own tiles, for each way into, between and out of Hopper's packed kernels."""
-    found = {}
-    for case in map(draw, range(first_seed, first_seed + 3 * N_SEEDS)):
-        if (case.up, case.down) != ("dense", "dense") and not any(case.ranks):
-            kernels = tuple(
-                product.kernel for product in products_of(case, own)[: 1 + (case.function != "ragged_matmul")]
-            )
-            if any(name.startswith(("Hopper 4-bit", "Hopper FP8")) for name in kernels):
-                # Beside itself, a kernel has an epilogue for each kind of gate, and one for training.
-                epilogue = "training" if case.trained else _PAIRINGS.get(case.activation)
-                found.setdefault((case.function, kernels, kernels[1:] == kernels[:1] and epilogue), case)
-    return list(found.values())
+def _ways(case, own):
+    """Into, through and out of Hopper's packed kernels, and those that take LoRA slot by slot."""
+    products = products_of(case, own)
+    ways = {(it.kernel, its) for it in products for its in (case.function, *it.features)}
+    ways |= {(first.kernel, second.kernel) for first, second in itertools.pairwise(products[:2]) if not any(case.ranks)}
+    return {way for way in ways if _PACKED & set(way) or way[1] == ("LoRA", False, True)}
+
+
+def paths(own=HOPPER, first_seed=0, given=()):
+    """Few cases, with their own tiles, that take all `_ways` which the `given` ones do not."""
+    ways = {case: _ways(case, own) for case in map(draw, range(first_seed, first_seed + 3 * N_SEEDS))}
+    missing, cases = set().union(*ways.values()).difference(*(_ways(case, own) for case in given)), []
+    while missing:
+        cases.append(max(ways, key=lambda case: len(ways[case] & missing)))
+        missing -= ways[cases[-1]]
+    return cases
 
 
 def formats(own, first_seed=0):

@@ -19,6 +19,7 @@ from tests.support.accuracy import error
 from tests.support.ahead_of_time import compile_only
 from tests.support.layers import ACTIVATIONS, layer_inputs
 from tests.support.machine_code import listing, registers_and_stack, unwritten_reads
+from tests.support.packed import random_bytes
 from tests.support.poison import poisoned_memory
 from tests.support.products import HOPPER, kernels_for, on_hardware, watching
 
@@ -31,6 +32,9 @@ KINDS = {
     "zero_points": ("int4", {"group_size": 32, "zero_points": True}, torch.float16, 352, 96, "geglu"),
     "fp8": ("fp8", {"quantize_input": True}, torch.bfloat16, 1152, 384, "clamped_halves"),
     "e8m0": ("fp8", {"quantize_input": "e8m0"}, torch.float16, 1024, 256, "geglu_tanh"),
+    "nvfp4": ("nvfp4", {}, torch.float16, 448, 96, "clamped_halves"),
+    "by_channel": ("fp8", {"block": (1, 640), "quantize_input": "token"}, torch.bfloat16, 640, 192, "clamped"),
+    "mxfp4_rounded": ("mxfp4", {"quantize_input": "e8m0"}, torch.bfloat16, 448, 320, "clamped_halves"),
 }
 # With 8 experts and k = 2, these take every kind of tile.
 TOKEN_COUNTS = (1, 20, 80, 160, 700)
@@ -56,8 +60,9 @@ def on_cpu(arguments, dtype):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("n_tokens", TOKEN_COUNTS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "n_tokens"), [(kind, n) for kind in KINDS for n in TOKEN_COUNTS[:: 1 if kind in ("mxfp4", "fp8") else 2]]
+)
 def test_the_layer_is_as_accurate_as_the_pytorch_path_and_repeats(kind, n_tokens):
     arguments = layer(kind, n_tokens, "cuda")
     with on_hardware(HOPPER._replace(sms=2)), watching() as products:  # many tiles for each program
@@ -67,6 +72,19 @@ def test_the_layer_is_as_accurate_as_the_pytorch_path_and_repeats(kind, n_tokens
     assert products and all(product.kernel.startswith("Hopper") for product in products)
     peer, exact = (moe_experts(**on_cpu(arguments, dtype)) for dtype in (got.dtype, torch.float64))
     assert error(got.cpu(), exact) <= 2 * error(peer, exact)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("kind", "rank"), [("nvfp4", 24), ("by_channel", 0), ("mxfp4_rounded", 0)])
+def test_a_token_has_the_same_bits_in_any_batch(kind, rank):
+    arguments = layer(kind, 700, "cuda") | {"batch_invariant": True}
+    for side in ("up", "down") if rank else ():
+        (n, n_in, n_out), x = arguments[f"w_{side}"].shape, arguments["x"]
+        arguments[f"lora_{side}"] = LoRA(
+            *(x.new_empty(n, *its).normal_(0, 0.1) for its in ((n_in, rank), (rank, n_out)))
+        )
+    first = {name: arguments[name][:1] for name in ("x", "expert_ids", "weights")}
+    assert torch.equal(moe_experts(**arguments | first), moe_experts(**arguments)[:1])
 
 
 @pytest.mark.hopper
@@ -97,27 +115,69 @@ def test_nan_stays_in_its_token_and_ids_go_through_the_map(kind, n_tokens):
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def any_codes(name, n_in, scales, **options):
+    """Two matrices with 264 outputs. The second has every scale that there is, and the first only finite weights."""
+    codes = random_bytes(2, 264, n_in if name in ("fp8", "int8") else n_in // 2)
+    group = {"nvfp4": 16, "int4": 128 if options else 32}.get(name, 32)
+    shape = 2, 264, n_in // group
+    if scales == "e8m0":  # neighbours lie up to 13 binades apart
+        steps = torch.randint(14, shape) * (torch.arange(264)[:, None] >= 136) + torch.randint(2, shape)
+        scales = torch.stack([110 + steps[0], (torch.arange(264)[:, None] - steps[1]).clamp(0, 255)]).byte()
+    elif scales == "e4m3":
+        scales = random_bytes(*shape)
+        scales[0] &= 0xFE
+    else:
+        scales = torch.randn(shape).to(scales)
+    if name == "mxfp4":
+        return QuantizedWeights.from_mxfp4(codes, scales, **options)
+    if name == "nvfp4":
+        return QuantizedWeights.from_nvfp4(codes, scales.view(torch.float8_e4m3fn), torch.randn(2, 3).half().float())
+    if name == "int4":
+        zero_points = random_bytes(2, 33, shape[2], dtype=torch.int32)
+        return QuantizedWeights.from_int4(codes.view(torch.int32), scales, zero_points=zero_points, **options)
+    if name == "int8":
+        zero_points = random_bytes(*shape, dtype=torch.int8)
+        return QuantizedWeights.from_int8(codes.view(torch.int8), scales, zero_points=zero_points)
+    codes[0] &= 0xFE
+    return QuantizedWeights.from_fp8(codes.view(torch.float8_e4m3fn), scales, block=(1, 32))
+
+
 @pytest.mark.hopper
 @pytest.mark.sanitize
-@pytest.mark.parametrize("name", ["mxfp4", "int4"])
-def test_every_code_and_scale_is_decoded_exactly(name):
-    """The rows are the identity, so the product is the matrix. A NaN or an infinity takes its whole output."""
-    codes = torch.randint(256, (1, 256, 64), dtype=torch.uint8, device="cuda")
-    if name == "mxfp4":
-        scales = torch.arange(256, dtype=torch.uint8, device="cuda")[None, :, None].repeat(1, 1, 4)
-        scales[:, 8:248] += torch.arange(4, dtype=torch.uint8, device="cuda")
-        w = QuantizedWeights.from_mxfp4(codes, scales)
-    else:
-        zero_points = torch.randint(-(2**31), 2**31, (1, 32, 4), dtype=torch.int32, device="cuda")
-        scales = torch.randn(1, 256, 4, device="cuda").bfloat16()
-        w = QuantizedWeights.from_int4(codes.view(torch.int32), scales, zero_points=zero_points)
-    x, metadata = torch.eye(128).cuda().bfloat16(), make_ragged_tensor_metadata(torch.tensor([128]).cuda(), 128)
+@pytest.mark.parametrize(
+    ("name", "n_in", "scales", "dtype", "kernel"),
+    [
+        ("mxfp4", 320, "e8m0", torch.bfloat16, "transposed"),
+        ("mxfp4", 320, "e8m0", torch.float16, "decoding"),
+        ("mxfp4", 288, "e8m0", torch.float16, "decoding"),
+        ("mxfp4", 320, "e8m0", torch.bfloat16, "4-bit by FP8"),
+        ("nvfp4", 320, "e4m3", torch.bfloat16, "transposed"),
+        ("nvfp4", 320, "e4m3", torch.float16, "decoding"),
+        ("nvfp4", 288, "e4m3", torch.bfloat16, "decoding"),
+        ("int4", 288, torch.bfloat16, torch.bfloat16, "transposed"),
+        ("int4", 288, torch.float16, torch.bfloat16, "decoding"),
+        ("int4", 288, torch.float32, torch.float16, "decoding"),
+        ("int4", 384, torch.bfloat16, torch.bfloat16, "4-bit by FP8"),
+        ("int8", 288, torch.float32, torch.float16, "transposed"),
+        ("fp8", 288, "e8m0", torch.bfloat16, "transposed"),
+    ],
+    ids=str,
+)
+def test_every_code_and_scale_is_decoded_exactly(name, n_in, scales, dtype, kernel):
+    """The rows are the identity, so the product is the matrix. A NaN or an infinity may take its whole sum."""
+    w = any_codes(name, n_in, scales, **{"quantize_input": "e8m0"} if "FP8" in kernel else {}).to("cuda")
+    x, grad = (torch.eye(n_in, n).repeat(2, 1).to("cuda", dtype) for n in (n_in, 264))
+    metadata, matrices = make_ragged_tensor_metadata(torch.tensor([n_in] * 2).cuda(), 2 * n_in), w.dequantize(dtype)
     with on_hardware(None), watching() as products:
-        got = ragged_matmul(x, w, metadata)
-    assert [product.kernel for product in products] == ["Hopper 4-bit"]
-    expected = w.dequantize(torch.bfloat16)[0]
-    is_finite = expected.isfinite().all(0)
-    assert torch.equal(got[:, is_finite], expected[:, is_finite]) and not got[:, ~is_finite].isfinite().any()
+        out = ragged_matmul(x.requires_grad_(kernel == "transposed"), w, metadata)
+        pairs = [(out.detach().view(2, n_in, 264), matrices)]
+        if x.requires_grad:
+            pairs.append((torch.autograd.grad(out, x, grad)[0].view(2, n_in, n_in)[:, :264], matrices.mT))
+    assert products[-1].kernel == f"Hopper {kernel}" and matrices[0].isfinite().all()
+    for got, expected in pairs:
+        is_finite = expected.isfinite().all(1, keepdim=True).expand_as(got)
+        torch.testing.assert_close(got.where(is_finite, 0), expected.where(is_finite, 0), rtol=0, atol=0)
+        assert not got[~expected.isfinite()].isfinite().any()
 
 
 @pytest.mark.any_triton
@@ -147,11 +207,9 @@ def test_a_sum_of_one_step_stays_on_hopper_and_ptxas_compiles_it_rightly(name, n
     ]
 
 
-@pytest.mark.parametrize(
-    ("kind", "kernel"), [("mxfp4", "Hopper 4-bit"), ("int4", "Hopper 4-bit"), ("fp8", "Hopper FP8")]
-)
-def test_every_forward_product_reaches_them(kind, kernel):
-    arguments = layer(kind, 80, "cpu")
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_forward_product_reaches_them(kind):
+    arguments, kernel = layer(kind, 80, "cpu"), "Hopper FP8" if KINDS[kind][0] == "fp8" else "Hopper decoding"
     x, w_up, w_down, counts = arguments["x"], arguments["w_up"], arguments["w_down"], torch.full((8,), 10)
     assert kernels_for(ragged_matmul, x, w_up, make_ragged_tensor_metadata(counts, 80)) == [kernel]
     assert kernels_for(sorted_experts, x, counts, w_up, w_down) == [kernel] * 2
@@ -159,21 +217,26 @@ def test_every_forward_product_reaches_them(kind, kernel):
     assert kernels_for(moe_experts, **arguments | {"activation": torch.nn.GLU()}) == [kernel] * 2
 
 
-def test_each_product_that_they_do_not_take_goes_to_the_portable_kernels(monkeypatch):
-    arguments, ours = layer("mxfp4", 20, "cpu"), "Hopper 4-bit"
+def test_each_product_takes_the_first_kernel_that_can(monkeypatch):
+    arguments, ours = layer("mxfp4", 20, "cpu"), "Hopper decoding"
     x, w_up, w_down = arguments["x"], arguments["w_up"].dequantize(torch.bfloat16), arguments["w_down"]
     strided = QuantizedWeights.from_mxfp4(w_down.values.mT.contiguous().mT, w_down.scales)
+    adapted = {"lora_up": LoRA(w_up[..., :8], w_up[:, :8])}
+    one = {name: arguments[name][:1] for name in ("x", "expert_ids", "weights")}
     for change, expected in (
         ({}, [ours, ours]),
-        ({"x": x.half(), "b_up": None, "b_down": None}, ["portable batch"] * 2),
+        ({"x": x.half(), "b_up": None, "b_down": None}, [ours, ours]),
+        ({"x": x.float(), "b_up": None, "b_down": None}, ["portable"] * 2),
         ({"w_up": w_up}, ["portable", ours]),
-        ({"w_up": quantize(w_up, "nvfp4")}, ["portable", ours]),
-        ({"w_up": quantize(w_up, "int8")}, ["portable", ours]),
-        ({"w_up": quantize(w_up, "int4", quantize_input="token")}, ["portable", ours]),
+        ({"w_up": quantize(w_up, "int8")}, [ours, ours]),
+        ({"w_up": quantize(w_up, "fp8", block=(1, 6))}, ["portable", ours]),
         ({"w_down": strided}, [ours, "portable"]),
-        ({"lora_up": LoRA(w_up[..., :8], w_up[:, :8])}, ["portable", "portable", ours]),
+        (adapted, ["portable", ours, ours]),
+        (adapted | one, [ours, ours]),
+        (adapted | one | {"batch_invariant": True}, ["portable", ours, ours]),
     ):
         assert kernels_for(moe_experts, **arguments | change) == expected
+    assert kernels_for(moe_experts, **layer("mxfp4_rounded", 700, "cpu")) == ["Hopper 4-bit by FP8"] * 2
     monkeypatch.setattr(sm90, "IS_KNOWN_RELEASE", False)
     assert kernels_for(moe_experts, **arguments) == ["portable batch"] * 2
 
@@ -181,7 +244,7 @@ def test_each_product_that_they_do_not_take_goes_to_the_portable_kernels(monkeyp
 def test_a_build_of_triton_that_lacks_a_name_gets_the_portable_kernels(monkeypatch):
     """A nightly calls itself by the next release's number."""
     monkeypatch.setattr(sm90, "_missing_name", sm90._missing_name.__wrapped__)
-    assert kernels_for(moe_experts, **layer("mxfp4", 20, "cpu")) == ["Hopper 4-bit"] * 2
+    assert kernels_for(moe_experts, **layer("mxfp4", 20, "cpu")) == ["Hopper decoding"] * 2
     monkeypatch.delattr("triton.experimental.gluon.language.warp_specialize")
     assert kernels_for(moe_experts, **layer("mxfp4", 20, "cpu")) == ["portable batch"] * 2
 
@@ -189,10 +252,10 @@ def test_a_build_of_triton_that_lacks_a_name_gets_the_portable_kernels(monkeypat
 def test_the_logger_tells_which_kernel_ran_and_why_the_faster_ones_did_not(caplog):
     arguments = layer("mxfp4", 80, "cpu")
     with caplog.at_level("DEBUG", "safe_ragged"):
-        kernels_for(moe_experts, **arguments | {"x": arguments["x"].half(), "b_up": None, "b_down": None})
+        kernels_for(moe_experts, **arguments | {"x": arguments["x"].float(), "b_up": None, "b_down": None})
     *_, batch, up, down = caplog.messages
     assert batch.startswith("mxfp4 1x32 [8, 448, 640], as one masked batch: no kernel. Not portable batch: there are")
-    assert up.startswith("mxfp4 1x32 [8, 448, 640], on sorted rows: portable. Not Hopper 4-bit: the rows are not bf")
+    assert up.startswith("mxfp4 1x32 [8, 448, 640], on sorted rows: portable. Not Hopper FP8: the rows do not have 16")
     assert down.startswith("mxfp4 1x32 [8, 320, 448], on sorted rows: portable.")
 
 

@@ -168,7 +168,8 @@ def test_a_token_has_the_bits_that_the_kernels_for_small_batches_give(kind):
 
 @pytest.mark.hopper
 @pytest.mark.sanitize
-def test_unpacked_ranges_of_experts_take_their_own_factors(few_programs):
+def test_unpacked_ranges_of_experts_take_their_own_factors(few_programs, monkeypatch):
+    monkeypatch.setattr(sm90.packed, "MAX_HOPPER_SLOTS", 0)
     ids, (x, weights, *matrices) = layer("whole_tiles", "cuda")
     packed, factors = [quantize(w, "mxfp4") for w in matrices], factors_for(matrices, 16)
     got, expected = (

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from safe_ragged._ops import backend
+from safe_ragged.kernels.gates import pairing_of
 from safe_ragged.kernels.gemm import select
 from safe_ragged.kernels.runtime import device, launching, replay
 
@@ -17,6 +18,19 @@ class Product(NamedTuple):
     choices: list
     depth: int | None
     """The length of its sum. That of the matrices' gradient is each slice's size, and stands here as None."""
+    features: set
+    """What else makes a kernel take other code."""
+
+
+def _features(problem):
+    projection, format = problem.projection, problem.projection.format
+    return {
+        (format.name, projection.extra is not None, problem.out_dtype),
+        (format.name, min(format.input_block, 129)),
+        (pairing_of(problem.gate), problem.gate is not None, problem.save),
+        ("LoRA", problem.update is not None, problem.addends is not None),
+        ("bias", projection.bias is not None),
+    }
 
 
 @contextlib.contextmanager
@@ -39,7 +53,8 @@ def watching(tiles=()):
             choices = sorted(kernel.choices(problem))
             assert its_tiles in choices, f"{kernel.name} does not list its tiles {its_tiles}"
             its_tiles = tiles[len(products)] if len(products) < len(tiles) else its_tiles
-            products.append(Product(kernel.name, its_tiles, choices, None if problem.grad else problem.n_in))
+            depth = None if problem.grad else problem.n_in
+            products.append(Product(kernel.name, its_tiles, choices, depth, _features(problem)))
             return kernel.launch(problem, its_tiles)
 
         return kernel._replace(launch=launch)

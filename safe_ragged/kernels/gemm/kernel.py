@@ -51,4 +51,6 @@ def why_not_by_slot(problem: Problem, most_k: int) -> str | None:
     n_tokens, k = problem.unsorted.expert_ids.shape
     if n_tokens > 1 and 4 * problem.grouping.n_rows > problem.projection.shape[0]:
         return "there are several tokens, and more than a quarter as many slots as experts"
+    if problem.invariant and problem.projection.low_rank is not None:
+        return "with LoRA, its order of sums is not batch invariant"
     return f"k is above {most_k}" if k > most_k else None

@@ -52,7 +52,7 @@ class Staged(NamedTuple):
     """What comes with rows that are in the form of Hopper's packed kernels."""
 
     scales: Tensor | None
-    """`[rows, in / 128]`, if the rows are e4m3."""
+    """`[rows, blocks]`, if the rows are e4m3."""
     counters: Tensor
     """`[2]`, zeros. The product that staged the rows counts its tiles in the first, and the next in the second."""
     row_indx: Tensor | None
@@ -67,7 +67,7 @@ class Rows(NamedTuple):
 
 
 class Update(NamedTuple):
-    """LoRA's part of a product, `rows @ factor[expert]`. Both are dense allocations."""
+    """LoRA's part of a product, `rows @ factor[expert]`. Both are contiguous."""
 
     rows: Tensor
     """`[rows, rank]`."""
@@ -75,8 +75,7 @@ class Update(NamedTuple):
     """`[experts, rank, out]`."""
 
     def from_expert(self, lowest: int) -> "Update":
-        (n_experts, *shape), strides = self.factor.shape, self.factor.stride()
-        return Update(self.rows, self.factor.as_strided((n_experts - lowest, *shape), strides, lowest * strides[0]))
+        return Update(self.rows, self.factor.narrow(0, lowest, self.factor.shape[0] - lowest))
 
 
 class Result(NamedTuple):
@@ -103,6 +102,8 @@ class Problem(NamedTuple):
     weights: Tensor | None = None
     """The routing weights, by which a kernel may sum each token's rows."""
     update: Update | None = None
+    addends: Tensor | None = None
+    """Without a sort, LoRA's part: `[slots, width]` in float32."""
     transposed: bool = False
     """Whether the sum runs over the outputs of packed matrices. Dense ones have a view for that."""
     grad: Rows | None = None
@@ -113,6 +114,8 @@ class Problem(NamedTuple):
     """Whether rows in no slice come out as zeros. If not, they are left unwritten."""
     is_narrow: bool = False
     """Whether the result is only as wide as an adapter's rank."""
+    scale: float | None = None
+    """What such a product is multiplied by."""
     invariant: bool = False
     """Whether a row's bits must not depend on the other rows. Tensor cores sum dense matrices in one order."""
     feeds: Projection | None = None
@@ -140,6 +143,11 @@ class Problem(NamedTuple):
     def gather(self) -> Tensor | None:
         """For each sorted row, that of `x` which it is."""
         return self.sorted.gather if self.x.of_tokens else None
+
+    @property
+    def is_first_launch(self) -> bool:
+        """Whether none of our kernels comes before it in the layer."""
+        return isinstance(self.grouping, Unsorted) and self.x.of_tokens and self.addends is None
 
     @property
     def n_in(self) -> int:

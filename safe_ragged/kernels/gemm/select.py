@@ -11,9 +11,11 @@ from .problem import Problem, Result
 from .sm90 import dense, packed
 
 KERNELS = (
-    packed.FP8_VECTOR,
-    packed.FOUR_BIT,
-    packed.EIGHT_BIT,
+    packed.VECTOR,
+    packed.FP8,
+    packed.MIXED,
+    packed.DECODING,
+    packed.TRANSPOSED,
     vector.SUMMED,
     vector.KERNEL,
     batch.KERNEL,

@@ -22,6 +22,8 @@ class Weights(NamedTuple):
     scales: Stack | None = None
     zero_points: Stack | None = None
     factors: Stack | None = None
+    addends: Stack | None = None
+    """`Problem.addends`, which have a slot in the place of an expert."""
     end: None = None
     """Triton 3.6 loses a stride of 1 in a stack that comes after the last None."""
 
@@ -35,14 +37,11 @@ def _stack(stored: Tensor) -> Stack:
     return Stack(stored, stored.stride(0), stored.stride(2), stored.stride(1))
 
 
-def kernel_weights(projection: Projection) -> Weights:
-    values, bias = projection.values, projection.bias
-    biases = None if bias is None else _stack(bias)
-    if projection.scales is None:
-        return Weights(Stack(values, *values.stride()), biases)
-    name, extra = projection.format.extra, projection.extra
-    named: Any = {} if extra is None else {name: _stack(extra)}
-    return Weights(_stack(values), biases, _stack(projection.scales), **named)
+def kernel_weights(projection: Projection, addends: Tensor | None = None) -> Weights:
+    values, format = projection.values, projection.format
+    others = {"bias": projection.bias, "scales": projection.scales, "addends": addends, format.extra: projection.extra}
+    stacks: Any = {"bias": None} | {name: _stack(its) for name, its in others.items() if its is not None}
+    return Weights(Stack(values, *values.stride()) if projection.scales is None else _stack(values), **stacks)
 
 
 def weight_descriptor(projection: Projection, in_halves: bool, tiles: Tiles) -> Descriptor | None:

@@ -87,6 +87,10 @@ class StandIn:
         shape, strides = ((*values[:dim], *values[dim + 1 :]) for values in (self.shape, self.strides))
         return self._view(shape, strides, self.offset + index * self.strides[dim])
 
+    def narrow(self, dim: int, start: int, length: int) -> StandIn:
+        shape = *self.shape[:dim], length, *self.shape[dim + 1 :]
+        return self._view(shape, self.strides, self.offset + start * self.strides[dim])
+
     @property
     def mT(self) -> StandIn:
         shape, strides = ((*values[:-2], values[-1], values[-2]) for values in (self.shape, self.strides))

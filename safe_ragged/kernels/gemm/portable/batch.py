@@ -57,6 +57,8 @@ def batch_matmul_kernel(
 def _why_not(problem: Problem) -> str | None:
     """Idle rows are free only on tensor cores, and an idle expert still takes its programs."""
     n_tokens, k = problem.unsorted.expert_ids.shape
+    if problem.projection.low_rank is not None:
+        return "it has no LoRA"
     if n_tokens > 64 or k > 16:
         return "there are more than 64 tokens, or k is above 16"
     if problem.projection.shape[0] > 4 * n_tokens * k:

@@ -40,7 +40,7 @@ def _store_half(Out, Pre, half, start, height, n, n_out, GATE: tl.constexpr, TMA
 @triton.jit(do_not_specialize=["n_matrices", "max_blocks", "n_rows", "n_sources"])
 def matmul_kernel(
     Out, Pre, X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, alpha, limit,
-    update, Gather, Sizes, Offs, Schedule, n_matrices, max_blocks, n_rows, n_sources,
+    update, scale, Gather, Sizes, Offs, Schedule, n_matrices, max_blocks, n_rows, n_sources,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GATE: tl.constexpr, PAIRING: tl.constexpr,
     EVEN_K: tl.constexpr, PRECISION: tl.constexpr, K_MAJOR: tl.constexpr, PACKING: tl.constexpr,
     GROUP: tl.constexpr, PERSISTENT: tl.constexpr, FLATTEN: tl.constexpr, X_TMA: tl.constexpr, OUT_TMA: tl.constexpr,
@@ -85,6 +85,8 @@ def matmul_kernel(
             X, Matrices, w, x_row_stride, x_k_stride, n_in, n_out, start, height, sources, is_row, expert, n,
             BN, BK, PAIRING, EVEN_K, PRECISION, K_MAJOR, PACKING, X_TMA,
         )  # fmt: skip
+        if scale is not None:
+            total *= scale
         if update is not None:
             total = add_update(total, update, start, height, expert, n, n_out, RANK, PAIRING, UPDATE_PRECISION)
         total = add_bias(total, w, expert, n, n_out, PAIRING)
@@ -123,7 +125,7 @@ def write(result: Result, problem: Problem, tiles: Tiles) -> None:
     launch(
         matmul_kernel, (tiles.grid_size(max_blocks * cdiv(n_out, output_width(tiles.n, problem.gate)), x), 1),
         *outputs, ragged_descriptor(x, tiles.m, tiles.k) if x_tma else x, *arguments,
-        update, gather, slices.sizes, slices.offs, slices.schedule.select(0, BLOCK_SIZES.index(tiles.m)),
+        update, problem.scale, gather, slices.sizes, slices.offs, slices.schedule.select(0, BLOCK_SIZES.index(tiles.m)),
         n_matrices, max_blocks, n_rows, x.shape[0], BM=tiles.m, GROUP=tiles.group, PERSISTENT=tiles.occupancy > 0,
         FLATTEN=tiles.flatten, X_TMA=x_tma, OUT_TMA=out_tma, RANK=update.rows.shape[1] if update else 0,
         UPDATE_PRECISION=precision(x, update.rows if update else None), **constants,

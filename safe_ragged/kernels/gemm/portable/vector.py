@@ -10,7 +10,7 @@ from ...gates import gate_constants, gate_variant, gated, pairing_of
 from ...runtime import cdiv, empty, hardware, launch, power_of_two
 from ...runtime.dependent import await_inputs
 from ...slots import id_scalars, load_experts
-from ...stacks import load_stack
+from ...stacks import column_pointers, load_stack
 from ..kernel import Kernel, Tiles, why_not_by_slot
 from ..problem import Kind, Problem, Result, Rows
 from ..weights import kernel_weights, load_bias, weight_columns
@@ -53,6 +53,8 @@ def slot_matmul_kernel(
     if GATE is None:
         products += first_x.to(tl.float32) * early.to(tl.float32)
     total = tl.sum(products, 0)
+    if w.addends is not None:
+        total += tl.load(column_pointers(w.addends, slot, columns), mask=is_column & (expert >= 0), other=0)
     if w.bias is not None:
         total += load_bias(w, expert, columns, is_column & (expert >= 0))
     if GATE is not None:
@@ -70,14 +72,14 @@ def _why_not(problem: Problem) -> str | None:
 
 
 def _launch(problem: Problem, tiles: Tiles) -> Result:
-    """The projection down must come straight after the one up."""
+    """The projection down must come after a kernel that waited for the ids."""
     (expert_ids, expert_map, _), x, gate, result = problem.unsorted, problem.x.values, problem.gate, problem.allocate()
     launch(
         slot_matmul_kernel, (cdiv(problem.width, tiles.n), expert_ids.numel()), result.rows.values, result.row_indx, x,
-        kernel_weights(problem.projection), expert_ids, expert_map, *id_scalars(expert_ids, expert_map), *x.stride(),
-        problem.projection.shape[0], problem.n_in, problem.n_out, *gate_constants(gate), K=expert_ids.shape[1],
-        BN=tiles.n, BK=tiles.k, STAGES=tiles.stages, GATE=gate_variant(gate), PAIRING=pairing_of(gate),
-        follows=gate is None, num_warps=tiles.warps,
+        kernel_weights(problem.projection, problem.addends), expert_ids, expert_map,
+        *id_scalars(expert_ids, expert_map), *x.stride(), problem.projection.shape[0], problem.n_in, problem.n_out,
+        *gate_constants(gate), K=expert_ids.shape[1], BN=tiles.n, BK=tiles.k, STAGES=tiles.stages,
+        GATE=gate_variant(gate), PAIRING=pairing_of(gate), follows=not problem.is_first_launch, num_warps=tiles.warps,
     )  # fmt: skip
     return result
 
@@ -119,6 +121,9 @@ def token_matmul_kernel(
             x = tl.load(Rows + ks, mask=kept & (ks < n_in), other=0)
             products += _over_slots(x.to(tl.float32) * weights * tile.to(tl.float32), BN)
     total = tl.sum(products, 0)
+    if w.addends is not None:
+        addends = tl.load(column_pointers(w.addends, slots, columns), mask=exists, other=0)
+        total += tl.sum(_over_slots(addends * weights, BN), 0)
     if w.bias is not None:
         total += tl.sum(_over_slots(load_bias(w, experts, columns, exists) * weights, BN), 0)
     tl.store(Out + outputs, total, mask=outputs < n_out)
@@ -135,17 +140,17 @@ def _why_not_summed(problem: Problem) -> str | None:
 
 
 def _launch_summed(problem: Problem, tiles: Tiles) -> Result:
-    """It must come straight after the projection up."""
+    """It must come after a kernel that waited for the ids."""
     assert problem.weights is not None
     (expert_ids, expert_map, _), x, down = problem.unsorted, problem.x.values, problem.projection
     k, out = expert_ids.shape[1], empty(x, (1, problem.width))
     # With more registers a program would take over half an SM, and would not fit beside another or the projection up.
     options = {"maxnreg": 128} if hardware(x).overlap else {}
     launch(
-        token_matmul_kernel, (cdiv(problem.width, tiles.n), 1), out, x, kernel_weights(down), problem.weights,
-        expert_ids, expert_map, *id_scalars(expert_ids, expert_map), problem.weights.stride(1), *down.shape,
-        K=k, K_PADDED=power_of_two(k), BN=tiles.n, BK=tiles.k, ONE_STEP=problem.n_in <= tiles.k, follows=True,
-        num_warps=tiles.warps, **options,
+        token_matmul_kernel, (cdiv(problem.width, tiles.n), 1), out, x, kernel_weights(down, problem.addends),
+        problem.weights, expert_ids, expert_map, *id_scalars(expert_ids, expert_map), problem.weights.stride(1),
+        *down.shape, K=k, K_PADDED=power_of_two(k), BN=tiles.n, BK=tiles.k, ONE_STEP=problem.n_in <= tiles.k,
+        follows=True, num_warps=tiles.warps, **options,
     )  # fmt: skip
     return Result(Rows(out), is_summed=True)
 

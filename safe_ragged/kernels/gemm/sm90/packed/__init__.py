@@ -3,145 +3,212 @@
 In the tiles, `n` counts a tile's rows of weights, and `warps` those of its consumers.
 """
 
+import functools
 import math
 
 import torch
 
 from ....._core.limits import MAX_HOPPER_SLOTS
+from ....gates import pairing_of
 from ....runtime import cdiv, hardware, suits_tma
 from ...kernel import Kernel, Tiles, why_not_by_slot
 from ...problem import Kind, Problem, Result
 from .. import why_not_gluon
 
-# The staging kernel unrolls its loop over a token's slots.
-MOST_K = 32
+# The staging kernel unrolls its loop over a token's slots, and holds a block of a row in registers.
+MOST_K, _MOST_COLUMNS = 32, 2**15
+# In an average slice. From here on, unpacking the matrices once costs less than decoding them for each tile.
+_MOST_TRANSPOSED_ROWS = 512
 
 
-def _why_not(problem: Problem, bits: int) -> str | None:
-    """What all three kernels need."""
+def _why_not(problem: Problem, transposed: bool = False) -> str | None:
+    """What all these kernels need."""
     values, scales, (n_experts, _, width) = (
         problem.projection.values,
         problem.projection.scales,
         problem.projection.shape,
     )
-    if scales is None or problem.projection.format.bits != bits:
-        return f"the matrices are not packed in {bits} bits"
+    if scales is None:
+        return "the matrices are not packed"
     if problem.x.staged is None and (reason := why_not_gluon(problem.x.values)):
         return reason
-    if problem.transposed or problem.projection.low_rank is not None:
-        return "it has no backward pass and no LoRA"
+    if problem.transposed != transposed:
+        return f"it is for the {'backward' if transposed else 'forward'} pass"
     if not 0 < problem.grouping.n_rows <= MAX_HOPPER_SLOTS or n_experts * width >= 2**31 - 2**10:
         return f"there are no rows, more than {MAX_HOPPER_SLOTS}, or 2^31 outputs in all"
     if (
         not suits_tma(values)
         or values.stride() != (width * values.shape[2], values.shape[2], 1)
-        or scales.stride(2) != 1
+        or (scales.stride(2) != 1 and scales.shape[2] > 1)
     ):
         return "the values or scales are not contiguous, in rows of a multiple of 16 bytes"
-    if problem.n_out % 8:
+    if (width if transposed else problem.n_out) % 8:
         return "the output width is no multiple of 8"
     return why_not_by_slot(problem, MOST_K) if problem.kind is Kind.BY_SLOT else None
 
 
-def _launch(problem: Problem, tiles: Tiles) -> Result:
+def _in_blocks_of(unit: int, problem: Problem) -> bool:
+    """Whether so many neighbouring inputs always share their scale."""
+    block = problem.projection.format.block[1]
+    return block % unit == 0 or block >= problem.projection.shape[1]
+
+
+def _rounds_rows_by(sizes: tuple[int, ...], problem: Problem) -> bool:
+    """Whether a row's blocks have one of these sizes, or it has a single one."""
+    block = problem.projection.format.input_block
+    return block in sizes or problem.n_in <= min(block, _MOST_COLUMNS)
+
+
+def _launch(consumer: str, problem: Problem, tiles: Tiles) -> Result:
     from .kernel import launch_packed
 
-    return launch_packed(problem, tiles)
+    return launch_packed(problem, tiles, consumer)
 
 
-def _why_not_four_bit(problem: Problem) -> str | None:
-    if reason := _why_not(problem, 4):
+def _why_not_decoding(problem: Problem) -> str | None:
+    if reason := _why_not(problem):
         return reason
-    from .decoders import TRAITS
-
-    format = problem.projection.format
-    if (its := TRAITS.get(format.name)) is None:
-        return "it has no decoder for this format"
-    return "the rows are rounded" if format.input_block else its.why_not(problem.projection, problem.x.values.dtype)
+    if not _in_blocks_of(32 // problem.projection.format.bits, problem):
+        return "a word of 32 bits has codes of several blocks"
+    return None if _rounds_rows_by((0, 32, 64, 128, 256), problem) else "the rows are rounded in blocks of another size"
 
 
+# For four bits. With eight, a step has half the inputs.
 _SLOT_TILES = Tiles(8, 64, 256, 4, 6, 2), Tiles(8, 64, 256, 4, 4, 3), Tiles(8, 64, 256, 4, 3, 4)
 # By the most rows in an average slice.
 _SHORT_TILES = {12: Tiles(16, 64, 256, 4, 3, 4), 24: Tiles(32, 128, 256, 8, 3, 2), 48: Tiles(64, 128, 128, 8, 4, 2)}
 _TALL_TILES, _WIDE_TILES = Tiles(128, 128, 128, 8, 5, 1), Tiles(128, 256, 128, 8, 4, 1)
 
 
+def _for_bits(tiles: Tiles, problem: Problem) -> Tiles:
+    """Shorter steps of rows leave room for more stages."""
+    if problem.projection.format.bits == 4:
+        return tiles
+    return tiles._replace(k=tiles.k // 2, stages=tiles.stages * 3 // 2 if tiles.m >= 64 else tiles.stages)
+
+
 def _tallest(problem: Problem) -> Tiles:
     """Small groups have more scales in flight than the registers of the widest tile can hold."""
-    from .decoders import TRAITS
+    from .formats import TRAITS, decoder_name
 
-    format = problem.projection.format
-    return _WIDE_TILES if TRAITS[format.name].inputs_per_scale(format) >= 128 else _TALL_TILES
+    inputs = TRAITS[decoder_name(problem.projection, problem.x.values.dtype)].inputs_per_scale(problem.projection)
+    return _WIDE_TILES if inputs >= _for_bits(_WIDE_TILES, problem).k else _TALL_TILES
 
 
-def _four_bit_tiles(problem: Problem) -> Tiles:
+def _decoding_tiles(problem: Problem) -> Tiles:
     n_rows, n_experts = problem.grouping.n_rows, problem.projection.shape[0]
     if problem.kind is Kind.SORTED:
-        return next((its for most, its in _SHORT_TILES.items() if n_rows <= most * n_experts), _tallest(problem))
-    # Decoding bounds a program, so an SM must have no room for more than its share of them.
-    n_tiles, sms = n_rows * cdiv(problem.width, 64), hardware(problem.x.values).sms
-    fitting = _SLOT_TILES[1:] if problem.gate else _SLOT_TILES
-    return next((its for its in fitting[:-1] if n_tiles <= its.occupancy * sms), fitting[-1])
+        tiles = next((its for most, its in _SHORT_TILES.items() if n_rows <= most * n_experts), _tallest(problem))
+    else:  # decoding bounds a program, so an SM must have no room for more than its share of them
+        n_tiles, sms = n_rows * cdiv(problem.width, 64), hardware(problem.x.values).sms
+        fitting = _SLOT_TILES[1:] if problem.gate else _SLOT_TILES
+        tiles = next((its for its in fitting[:-1] if n_tiles <= its.occupancy * sms), fitting[-1])
+    return _for_bits(tiles, problem)
 
 
-def _four_bit_choices(problem: Problem) -> tuple[Tiles, ...]:
-    return (*_SHORT_TILES.values(), _tallest(problem)) if problem.kind is Kind.SORTED else _SLOT_TILES
+def _decoding_choices(problem: Problem) -> list[Tiles]:
+    choices = (*_SHORT_TILES.values(), _tallest(problem)) if problem.kind is Kind.SORTED else _SLOT_TILES
+    return [_for_bits(tiles, problem) for tiles in choices]
 
 
-def _why_not_eight_bit(problem: Problem) -> str | None:
+def _why_not_mixed(problem: Problem) -> str | None:
+    if reason := _why_not(problem):
+        return reason
+    from .formats import READS_BYTES
+
+    reads = READS_BYTES.get(problem.projection.format.name)
+    if reads is None or not reads(problem.projection) or not _rounds_rows_by((128,), problem):
+        return "it has no decoder for these matrices, or the rows are not rounded whole or in blocks of 128"
+    if problem.grouping.n_rows <= max(_SHORT_TILES) * problem.projection.shape[0]:
+        return f"an average slice has no more than {max(_SHORT_TILES)} rows"
+    return "fewer rows would give other bits" if problem.invariant else None
+
+
+_MIXED_TILES = Tiles(128, 128, 128, 8, 8, 1)
+
+
+def _why_not_transposed(problem: Problem) -> str | None:
+    if reason := _why_not(problem, transposed=True):
+        return reason
+    if not _in_blocks_of(4 * problem.projection.format.bits, problem):
+        return "a block's inputs are no multiple of 16, or with 8 bits of 32"
+    if problem.update and problem.update.rows.dtype != problem.x.values.dtype:
+        return "the adapter's rows have another dtype"
+    if problem.grouping.n_rows >= _MOST_TRANSPOSED_ROWS * problem.projection.shape[0]:
+        return f"an average slice has {_MOST_TRANSPOSED_ROWS} rows or more"
+    return None
+
+
+_TRANSPOSED_TILES = Tiles(128, 256, 64, 8, 6, 1)
+
+
+def _why_not_fp8(problem: Problem) -> str | None:
     format = problem.projection.format
-    if reason := _why_not(problem, 8):
+    if reason := _why_not(problem):
         return reason
-    if format.value_dtype != torch.float8_e4m3fn or (*format.block, format.input_block) != (128, 128, 128):
-        return "the matrices are not e4m3 in blocks of 128 x 128, with rows that are rounded in blocks of 128"
-    return "the input width is no multiple of 128" if problem.n_in % 128 else None
+    if format.value_dtype != torch.float8_e4m3fn or not _rounds_rows_by((128,), problem):
+        return "the matrices are not e4m3, or the rows are not rounded whole or in blocks of 128"
+    if format.block[1] < problem.n_in and (format.block[0] % 128 or format.block[1] != 128):
+        return "the blocks are neither 128 x 128 nor span the inputs"
+    return None
 
 
-_EIGHT_BIT_TILES = Tiles(64, 256, 128, 4, 5, 1), Tiles(128, 256, 128, 8, 4, 1, 16)
+_FP8_TILES = Tiles(64, 256, 128, 4, 5, 1), Tiles(128, 256, 128, 8, 4, 1, 16)
 
 
-def _eight_bit_tiles(problem: Problem) -> Tiles:
-    return _EIGHT_BIT_TILES[problem.grouping.n_rows > 40 * problem.projection.shape[0]]
+def _fp8_tiles(problem: Problem) -> Tiles:
+    return _FP8_TILES[problem.grouping.n_rows > 40 * problem.projection.shape[0]]
 
 
-def _eight_bit_fuses(problem: Problem) -> bool:
-    """One scale covers a side of a tile, so the linear half must start a block."""
-    gate = problem.gate
-    return not problem.save and (gate is None or gate.n_parts == 1 or not (gate.interleaved or problem.n_out % 128))
+def _fp8_fuses(problem: Problem) -> bool:
+    """If one scale covers a side of a tile, the linear half must start a block."""
+    by_output = problem.projection.format.block[1] >= problem.n_in
+    return by_output or pairing_of(problem.gate) != "halves" or problem.n_out % 128 == 0
 
 
-def _why_not_fp8_vector(problem: Problem) -> str | None:
-    if reason := _why_not_eight_bit(problem):
+def _why_not_vector(problem: Problem) -> str | None:
+    projection = problem.projection
+    if reason := _why_not(problem):
         return reason
-    if problem.gate and (problem.gate.n_parts == 1 or problem.gate.interleaved):
-        return "the gate and the linear columns are not two halves"
+    if projection.format.bits != 8 or projection.extra is not None:
+        return "the matrices are not packed in 8 bits, or have zero points"
+    if problem.n_in % 128 or not _in_blocks_of(16, problem) or not _rounds_rows_by((0, 128), problem):
+        return "the input width is no multiple of 128, or a block has another size"
     return "its order of sums is not batch invariant" if problem.invariant else None
 
 
-def _fp8_vector_choices(problem: Problem) -> list[Tiles]:
+def _vector_choices(problem: Problem) -> list[Tiles]:
     return [Tiles(1, n, math.gcd(problem.n_in, 512), 1, 1) for n in (8, 4)]
 
 
-def _fp8_vector_tiles(problem: Problem) -> Tiles:
+def _vector_tiles(problem: Problem) -> Tiles:
     """A program that is launched early takes the first free SM, so long sums must be many."""
-    return _fp8_vector_choices(problem)[problem.n_in > 4096]
+    return _vector_choices(problem)[problem.n_in > 4096]
 
 
-def _launch_fp8_vector(problem: Problem, tiles: Tiles) -> Result:
-    from .fp8_vector import launch_vector
+def _launch_vector(problem: Problem, tiles: Tiles) -> Result:
+    from .vector import launch_vector
 
     return launch_vector(problem, tiles)
 
 
-FOUR_BIT = Kernel(
-    "Hopper 4-bit", (Kind.BY_SLOT, Kind.SORTED), _why_not_four_bit, _four_bit_tiles, _four_bit_choices, _launch,
-    fuses=lambda problem: not problem.save,
+VECTOR = Kernel(
+    "Hopper 8-bit vector", (Kind.BY_SLOT,), _why_not_vector, _vector_tiles, _vector_choices, _launch_vector,
+    has_partial_steps=False,
 )  # fmt: skip
-EIGHT_BIT = Kernel(
-    "Hopper FP8", (Kind.SORTED,), _why_not_eight_bit, _eight_bit_tiles, lambda _: _EIGHT_BIT_TILES, _launch,
-    fuses=_eight_bit_fuses, has_partial_steps=False,
+FP8 = Kernel(
+    "Hopper FP8", (Kind.SORTED,), _why_not_fp8, _fp8_tiles, lambda _: _FP8_TILES, functools.partial(_launch, "fp8"),
+    fuses=_fp8_fuses,
 )  # fmt: skip
-FP8_VECTOR = Kernel(
-    "Hopper FP8 vector", (Kind.BY_SLOT,), _why_not_fp8_vector, _fp8_vector_tiles, _fp8_vector_choices,
-    _launch_fp8_vector, has_partial_steps=False,
+MIXED = Kernel(
+    "Hopper 4-bit by FP8", (Kind.SORTED,), _why_not_mixed, lambda _: _MIXED_TILES, lambda _: [_MIXED_TILES],
+    functools.partial(_launch, "mixed"),
+)  # fmt: skip
+DECODING = Kernel(
+    "Hopper decoding", (Kind.BY_SLOT, Kind.SORTED), _why_not_decoding, _decoding_tiles, _decoding_choices,
+    functools.partial(_launch, "decoding"),
+)  # fmt: skip
+TRANSPOSED = Kernel(
+    "Hopper transposed", (Kind.SORTED,), _why_not_transposed, lambda _: _TRANSPOSED_TILES,
+    lambda _: [_TRANSPOSED_TILES], functools.partial(_launch, "transposed"),
 )  # fmt: skip

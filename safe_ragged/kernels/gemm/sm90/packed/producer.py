@@ -57,27 +57,43 @@ def _find_tile(blocks, n_blocks, n_experts, n_rows, number, P: gl.constexpr):
 @gluon.jit
 def _prefetch_scales(w, tile, P: gl.constexpr):
     """The consumers load the scales themselves. Running ahead of them, this brings them into L2."""
-    CODE: gl.constexpr = "prefetch.global.L2 [$1]; prefetch.global.L2 [$2]; mov.b32 $0, 0;"
+    CODE: gl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
     LAST: gl.constexpr = (P.n_in - 1) // P.block_in
+    APART: gl.constexpr = 1024 // w.scales.start.dtype.element_ty.primitive_bitwidth
     lanes = gl.arange(0, P.side if P.block_out == 1 else 32, gl.BlockedLayout([1], [32], [1], [0]))
     for side in gl.static_range(2):
         Scales = row_pointers(w.scales, tile.expert, weight_rows(tile.column, lanes, side, P) // P.block_out)
-        gl.inline_asm_elementwise(CODE, "=r,l,l", [Scales, Scales + LAST], gl.int32, False, 1)
+        for first in range(0, LAST + APART, APART):
+            gl.inline_asm_elementwise(CODE, "=r,l", [Scales + gl.minimum(first, LAST)], gl.int32, False, 1)
+
+
+@gluon.jit
+def _corner(tile, step, BOX: gl.constexpr, UNITS: gl.constexpr, P: gl.constexpr):
+    """Where a box lies in the descriptor of the matrices. It is `UNITS` wide there."""
+    if P.consumer == "transposed":
+        corner = [tile.expert, step * P.k, (tile.column // P.box + BOX) * UNITS]
+    elif P.pairing == "interleaved":  # a row of the descriptor has a gate and then its linear partner
+        corner = [
+            tile.expert * P.n_out + tile.column + BOX // 2 * P.box,
+            step * UNITS + BOX % 2 * P.n_in * UNITS // P.k,
+        ]
+    elif P.pairing == "halves":
+        corner = [tile.expert * P.width + tile.column + (BOX // 2 * P.box + BOX % 2 * P.n_out), step * UNITS]
+    else:
+        first = tile.expert * P.width + tile.column * (P.width // P.n_out)
+        corner = [first + (BOX // 2 * P.box + BOX % 2 * P.side), step * UNITS]
+    return corner
 
 
 @gluon.jit
 def produce(X, Matrices, w, pipeline, blocks, Counter, n_experts, n_rows, P: gl.constexpr, OVERLAP: gl.constexpr):
-    STEP: gl.constexpr = Matrices.block_type.shape[1]
-    # From one side's box to the other's. Interleaved, a row of the descriptor has a gate and then its linear partner.
-    DOWN: gl.constexpr = P.side if P.pairing == "none" else P.n_out if P.pairing == "halves" else 0
-    RIGHT: gl.constexpr = P.n_in * STEP // P.k if P.pairing == "interleaved" else 0
     n_blocks = n_rows if P.top_k else gl.load(blocks.total)
     at, number = first_cursor(True), gl.program_id(0)
     while number < n_blocks * P.tiles_n:
         tile = _find_tile(blocks, n_blocks, n_experts, n_rows, number, P)
-        first = tile.expert * (2 * P.n_out if P.pairing == "halves" else P.n_out) + tile.column
         if tile.height > 0:
-            _prefetch_scales(w, tile, P)
+            if P.consumer != "transposed":
+                _prefetch_scales(w, tile, P)
             for step in range(P.steps):
                 mbarrier.wait(pipeline.empty.index(at.stage), at.phase)
                 if step == 0:
@@ -85,7 +101,7 @@ def produce(X, Matrices, w, pipeline, blocks, Counter, n_experts, n_rows, P: gl.
                 full = pipeline.full.index(at.stage)
                 mbarrier.expect(full, X.block_type.nbytes + 2 * P.boxes * Matrices.block_type.nbytes)
                 for i in gl.static_range(2 * P.boxes):
-                    corner = [first + i // 2 * P.box + i % 2 * DOWN, step * STEP + i % 2 * RIGHT]
+                    corner = _corner(tile, step, i, Matrices.block_type.shape[-1], P)
                     tma_load(Matrices, corner, full, pipeline.weights.index(at.stage * (2 * P.boxes) + i))
                 if step == 0:
                     await_inputs(OVERLAP)

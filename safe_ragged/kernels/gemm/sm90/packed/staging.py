@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....rounding import scale_for_e4m3
-from ....runtime import cdiv, empty, launch
+from ....rounding import rounded_values, scale_for_e4m3
+from ....runtime import cdiv, empty, launch, power_of_two, suits_tma
 from ....runtime.dependent import await_inputs
 from ....slots import id_scalars, load_experts
 from ...problem import Problem, Staged, Unsorted
@@ -14,18 +14,22 @@ from . import MOST_K
 
 
 @triton.jit
-def reorder(rows):
-    """`[rows, columns]`: of each 32 columns, number `8 thread + 4 half + j` goes to `8 j + 2 thread + half`."""
-    return rows.reshape([rows.shape[0], rows.shape[1] // 32, 4, 2, 4]).permute([0, 1, 4, 2, 3]).reshape(rows.shape)
+def reorder(rows, BITS: tl.constexpr, ROW_BITS: tl.constexpr):
+    """`[rows, columns]` in the order of `words`, for weights and rows of so many bits. With 0 they stay as they are."""
+    if BITS:  # by chunk, thread, place in a register, and register
+        chunks = rows.reshape([rows.shape[0], rows.shape[1] * BITS // 128, 4, 32 // ROW_BITS, ROW_BITS // BITS])
+        rows = chunks.permute([0, 1, 4, 2, 3]).reshape(rows.shape)
+    return rows
 
 
 @triton.jit(do_not_specialize=["map_length", "n_experts", "n_sources"])
 def stage_rows_kernel(
     Out, Scales, RowOf, Counters, X, Ids, Map, token_stride, rank_stride, map_stride, map_length, n_experts,
     row_stride, column_stride, Gather, n_sources, WIDTH: tl.constexpr, K: tl.constexpr, COPIES: tl.constexpr,
-    BLOCKS: tl.constexpr, POWER_OF_TWO: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCKS: tl.constexpr, BLOCK: tl.constexpr, BITS: tl.constexpr, ROUNDS: tl.constexpr, POWER_OF_TWO: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """A program reads one row of `X`, and writes `COPIES`. With `Scales` they are rounded to e4m3, and else reordered.
+    """A program reads one row of `X`, and writes `COPIES`. With `Scales` they are in e4m3.
 
     With `Ids` there is no sort: a slot's row is its own number, and `RowOf` is written. Otherwise `RowOf` tells where a
     token's copies go, or `Gather` where a row comes from. The `Counters` of this product and the next are reset.
@@ -33,17 +37,18 @@ def stage_rows_kernel(
     await_inputs(OVERLAP)
     own = tl.program_id(0).to(tl.int64)
     blocks = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
-    columns = blocks * 128 + tl.arange(0, 128)[None, :]
+    columns = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     source, exists = own, columns < WIDTH
     if Gather is not None:
         source = tl.load(Gather + own).to(tl.int64)
         exists &= (source >= 0) & (source < n_sources)
     values = tl.load(X + source * row_stride + columns.to(tl.int64) * column_stride, mask=exists, other=0)
-    if Scales is None:
-        values = reorder(values)
-    else:
+    if ROUNDS:
         values, scales = scale_for_e4m3(values, POWER_OF_TWO)
-    values = values.to(Out.dtype.element_ty)
+        if Scales is None:
+            values = rounded_values(values, scales, Out.dtype.element_ty, POWER_OF_TWO)
+    values = reorder(values.to(Out.dtype.element_ty), BITS, 16 if Scales is None else 8)
+    N_BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     for j in tl.static_range(COPIES):
         row = own * COPIES + j
         if Ids is not None or RowOf is None:
@@ -53,7 +58,7 @@ def stage_rows_kernel(
             kept = row >= 0
         tl.store(Out + row * WIDTH + columns, values, mask=(columns < WIDTH) & kept)
         if Scales is not None:
-            tl.store(Scales + row * (WIDTH // 128) + blocks, scales, mask=(blocks < WIDTH // 128) & kept)
+            tl.store(Scales + row * N_BLOCKS + blocks, scales, mask=(blocks < N_BLOCKS) & kept)
     tl.store(Counters + tl.arange(0, 2), 0, mask=(own == 0) & (tl.program_id(1) == 0))
     if Ids is not None:
         ranks = tl.arange(0, triton.next_power_of_2(COPIES))
@@ -62,9 +67,19 @@ def stage_rows_kernel(
         tl.store(RowOf + slots, tl.where(experts >= 0, slots, -1), mask=is_own)
 
 
-def stage(problem: Problem) -> tuple[Tensor, Staged]:
-    """Where it is known to which rows a token goes, the token is read once."""
-    x, grouping, format, width = problem.x.values, problem.grouping, problem.projection.format, problem.n_in
+@triton.jit
+def reset_counters_kernel(Counters, OVERLAP: tl.constexpr):
+    await_inputs(OVERLAP)
+    tl.store(Counters + tl.arange(0, 2), 0)
+
+
+def stage(problem: Problem, in_e4m3: bool) -> tuple[Tensor, Staged]:
+    """Where it is known to which rows a token goes, the token is read once. A gradient is only gathered."""
+    x, grouping, format, width = problem.x.values, problem.grouping, problem.projection.format, int(problem.n_in)
+    counters = empty(x, (2,), torch.int32)
+    if problem.transposed and problem.gather is None and suits_tma(x):
+        launch(reset_counters_kernel, (1, 1), counters, num_warps=1)
+        return x, Staged(None, counters, None)
     ids: tuple[Tensor | int | None, ...] = (None,) * 6
     row_indx, gather, k, copies = None, None, 0, 1
     if isinstance(grouping, Unsorted):
@@ -75,13 +90,16 @@ def stage(problem: Problem) -> tuple[Tensor, Staged]:
         row_indx, copies = grouping.row_indx, grouping.row_indx.shape[1]
     else:
         gather = problem.gather
-    rows = empty(x, (grouping.n_rows, width), torch.float8_e4m3fn if format.input_block else x.dtype)
-    scales = empty(x, (grouping.n_rows, width // 128), torch.float32) if format.input_block else None
-    counters, is_first_launch = empty(x, (2,), torch.int32), isinstance(grouping, Unsorted) and problem.x.of_tokens
+    rounds = format.input_block > 0 and not problem.transposed
+    block = power_of_two(min(format.input_block, width), 32) if rounds else 128
+    rows = empty(x, (grouping.n_rows, width), torch.float8_e4m3fn if in_e4m3 else x.dtype)
+    scales = empty(x, (grouping.n_rows, cdiv(width, block)), torch.float32) if in_e4m3 else None
+    columns = max(block, 1024)
     launch(
-        stage_rows_kernel, ((x if gather is None else gather).shape[0], cdiv(width, 1024)), rows, scales, row_indx,
+        stage_rows_kernel, ((x if gather is None else gather).shape[0], cdiv(width, columns)), rows, scales, row_indx,
         counters, x, *ids, problem.projection.shape[0], *x.stride(), gather, x.shape[0],
-        WIDTH=width, K=k, COPIES=copies, BLOCKS=8, POWER_OF_TWO=format.input_power_of_two,
-        follows=not is_first_launch, num_warps=2,
+        WIDTH=width, K=k, COPIES=copies, BLOCKS=columns // block, BLOCK=block,
+        BITS=0 if problem.transposed else format.bits, ROUNDS=rounds, POWER_OF_TWO=format.input_power_of_two,
+        follows=not problem.is_first_launch, num_warps=min(columns // 512, 16),
     )  # fmt: skip
     return rows, Staged(scales, counters, row_indx if isinstance(grouping, Unsorted) else None)

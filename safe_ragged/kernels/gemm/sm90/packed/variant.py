@@ -4,28 +4,42 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ....gates import GateVariant
+from ...problem import Update
 from ...weights import Weights
 
 
 class Variant(NamedTuple):
-    """A tile's weights come as two sides: the gate's and the linear half's, or else just two runs of outputs."""
+    """A tile's weights come as two sides: the gate's and the linear half's, or else just two runs of its columns."""
 
+    consumer: str
+    decoder: str
     format: str
     bits: int
     block_out: int
     block_in: int
-    power_of_two: bool
-    """Whether the scales of rounded rows are powers of two."""
+    extra_out: int
+    """These three are as in `Packing`."""
+    row_scales: int
+    """How many scales a row in e4m3 has."""
     is_float16: bool
     gate: GateVariant | None
+    rounds_gate_input: bool
+    """In the place of the gate's own `rounds_to`."""
     pairing: str
-    stages_result: bool
-    """Whether the result is written in the form that `staging` gives to rows, for the next product."""
+    """As `pairing_of` says. Or "adjacent", if interleaved columns are not dealt to the two sides."""
+    rank: int
+    next_bits: int
+    """If the result is reordered for the next product, as `staging` would, the bits of its weights. Otherwise 0."""
+    power_of_two: bool
+    """Whether the result, if it is rounded for the next product, gets scales that are powers of two."""
     n_in: int
+    """The length of the sum."""
+    width: int
     n_out: int
-    """The width of the result, after the gate."""
+    """The width of the product, and that of the result after the gate."""
     m: int
     n: int
     """A tile of the result is `m` by `n`, and is summed in `steps` of `k`."""
@@ -33,7 +47,7 @@ class Variant(NamedTuple):
     steps: int
     tiles_n: int
     side: int
-    """The outputs on each side of a tile. They come in `boxes` copies, of `box` outputs each."""
+    """The columns on each side of a tile. They come in `boxes` copies, of `box` columns each."""
     boxes: int
     box: int
     consumers: int
@@ -41,45 +55,45 @@ class Variant(NamedTuple):
     consumer_registers: int
     producer_registers: int
     least_m: int
-    """A short tile of four-bit weights is multiplied with fewer rows than `m`, down to so many."""
+    """A short tile is multiplied with fewer rows than `m`, down to so many."""
     group: int
     top_k: int
     """Without a sort, the slots of a token. It is 0 for sorted rows."""
 
 
 class Operands(NamedTuple):
-    """What a consumer reads from global memory, or writes there without TMA."""
+    """What a consumer reads from global memory."""
 
     w: Weights
     row_scales: gl.tensor | None
-    out_scales: gl.tensor | None
-    """`[rows, width / 128]`, for rows in e4m3."""
+    update: Update | None
     alpha: gl.tensor
     limit: gl.tensor
 
 
+class Outputs(NamedTuple):
+    """What it writes there."""
+
+    rows: tma.tensor_descriptor
+    scales: gl.tensor | None
+    """`[rows, n_out / 128]`, for rows in e4m3."""
+    saved_left: tma.tensor_descriptor | None
+    saved_right: tma.tensor_descriptor | None
+    """The gate's input, for each side. Its two halves, so that a store is clipped to its own, or else all of it."""
+
+
 @gluon.jit
-def weight_rows(n, lanes, SIDE: gl.constexpr, P: gl.constexpr):
+def weight_rows(n, lanes, side, P: gl.constexpr):
     """Which of an expert's outputs these lanes of one side hold, in the tile from column `n` on. Clamped to exist."""
-    if P.pairing == "none":
-        rows = gl.minimum(n + SIDE * P.side + lanes, P.n_out - 1)
-    elif P.pairing == "halves":
-        rows = gl.minimum(n + lanes, P.n_out - 1) + SIDE * P.n_out
+    if P.pairing == "halves":
+        rows = gl.minimum(n + lanes, P.n_out - 1) + side * P.n_out
+    elif P.pairing == "interleaved":
+        rows = 2 * gl.minimum(n + lanes, P.n_out - 1) + side
     else:
-        rows = 2 * gl.minimum(n + lanes, P.n_out - 1) + SIDE
+        rows = gl.minimum(n * (P.width // P.n_out) + side * P.side + lanes, P.width - 1)
     return rows
 
 
 @gluon.jit
 def row_pointers(stack, expert, rows):
     return stack.start + expert.to(gl.int64) * stack.expert_stride + rows.to(gl.int64) * stack.n_stride
-
-
-@gluon.jit
-def add_biases(first, second, w, tile, lanes, P: gl.constexpr):
-    """To the two sides of a tile, `[rows, lanes]`."""
-    if w.bias is not None:
-        biases = [row_pointers(w.bias, tile.expert, weight_rows(tile.column, lanes, side, P)) for side in (0, 1)]
-        first += gl.load(biases[0]).to(gl.float32)[None, :]
-        second += gl.load(biases[1]).to(gl.float32)[None, :]
-    return first, second

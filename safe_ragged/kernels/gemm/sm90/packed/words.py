@@ -1,7 +1,8 @@
-"""How a thread of Hopper's 4-bit consumer holds its codes.
+"""How a thread of Hopper's packed kernel holds its codes.
 
-It takes one word of eight codes from each block of 32 inputs. Nibbles `j` and `j + 4` of it make a pair in one step,
-which puts the inputs in another order than the tensor cores assume. `staging.reorder` gives the rows that order.
+The four threads of a quad each take one word from every chunk of 16 bytes. Of the `n` registers that a word becomes,
+number `j` gets every `n`th code from code `j` on. That takes the fewest instructions, but puts the inputs in another
+order than the tensor cores assume. `staging.reorder` gives the rows that order.
 """
 
 from triton.experimental import gluon
@@ -10,7 +11,7 @@ from triton.experimental.gluon import language as gl
 
 @gluon.constexpr_function
 def word_layout():
-    """Of `[outputs, blocks of 32 inputs, threads of a quad]`."""
+    """Of `[outputs, chunks, threads of a quad]`."""
     return gl.BlockedLayout([1, 1, 1], [8, 1, 4], [4, 1, 1], [2, 1, 0])
 
 
@@ -26,6 +27,16 @@ def cut_blocks(tile):
 
 
 @gluon.jit
+def concatenate(tiles, FIRST: gl.constexpr, N: gl.constexpr):
+    """`N` of a tuple of matrices, side by side."""
+    if N == 1:
+        return tiles[FIRST]
+    else:
+        both = gl.join(concatenate(tiles, FIRST, N // 2), concatenate(tiles, FIRST + N // 2, N // 2))
+        return both.permute([0, 2, 1]).reshape([both.shape[0], 2 * both.shape[1]])
+
+
+@gluon.jit
 def _block(v, FIRST: gl.constexpr):
     lows = gl.join(gl.join(v[FIRST], v[FIRST + 4]), gl.join(v[FIRST + 2], v[FIRST + 6]))
     highs = gl.join(gl.join(v[FIRST + 1], v[FIRST + 5]), gl.join(v[FIRST + 3], v[FIRST + 7]))
@@ -34,5 +45,5 @@ def _block(v, FIRST: gl.constexpr):
 
 @gluon.jit
 def arrange(v):
-    """From the eight values of each of two words, pair by pair, to `[outputs, 64]` in the order of `reorder`."""
+    """From a thread's 16 weights, pair by pair, to `[outputs, 64]` in the order of `reorder`."""
     return gl.join(_block(v, 0), _block(v, 8)).permute([0, 2, 1]).reshape([v[0].shape[0], 64])

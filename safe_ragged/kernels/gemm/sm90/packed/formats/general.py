@@ -1,0 +1,62 @@
+"""The decoder for any format and scale: a code times its scale in float32, rounded once to the rows' dtype."""
+
+import math
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ......weights import Projection
+from ..words import cut_blocks, word_layout
+from .common import quad, weight_types
+
+
+def inputs_per_scale(projection: Projection) -> int:
+    block = projection.format.block[1]
+    return 256 if block >= projection.shape[1] else math.gcd(block, 256)
+
+
+@gluon.constexpr_function
+def _run(block, step, chunk):
+    """A thread loads a scale for so many inputs. In smaller blocks, each thread of a quad has its own."""
+    return max(math.gcd(block, step), chunk)
+
+
+@gluon.jit
+def load_scales(w, expert, rows, step, CODES: gl.constexpr, P: gl.constexpr):
+    CHUNK: gl.constexpr = 128 // P.bits
+    RUN: gl.constexpr = _run(P.block_in, P.k, CHUNK)
+    runs = gl.arange(0, P.k // RUN, gl.SliceLayout(0, gl.SliceLayout(2, word_layout())))[None, :][:, :, None]
+    inputs = step * P.k + runs * RUN
+    if P.block_in % CHUNK != 0:
+        inputs += quad() * (CHUNK // 4)
+    return CODES.load(w, expert, rows[:, None, None], inputs, inputs < P.n_in, P)
+
+
+@gluon.jit
+def prepare_scales(stored, w, rows, CODES: gl.constexpr, P: gl.constexpr):
+    return [cut_blocks(factor) for factor in CODES.factors(stored, w, rows[:, None, None])]
+
+
+@gluon.constexpr_function
+def _narrow(is_float16):
+    return f"{{ .reg .b32 a; cvt.rn.{'f' if is_float16 else 'bf'}16x2.f32 a, $3, $2; mov.b32 {{$0, $1}}, a; }}"
+
+
+@gluon.jit
+def weigh_pair(low, high, low_factors, high_factors, P: gl.constexpr):
+    """From two codes, each with its `factors`, to two weights in one register."""
+    if len(low_factors) == 2:
+        low, high = low - low_factors[1], high - high_factors[1]
+    CODE: gl.constexpr = _narrow(P.is_float16)
+    operands = [low * low_factors[0], high * high_factors[0]]
+    return gl.inline_asm_elementwise(CODE, "=h,=h,r,r", operands, weight_types(P.is_float16, 2), True, 1)
+
+
+@gluon.jit
+def decode(words, factors, PART: gl.constexpr, CODES: gl.constexpr, P: gl.constexpr):
+    weights = ()
+    for word in gl.static_range(PART * P.bits // 2, (PART + 1) * P.bits // 2):
+        values, own = CODES.values(words[word]), [runs[word * len(runs) // len(words)] for runs in factors]
+        for j in gl.static_range(16 // P.bits):
+            weights += weigh_pair(values[2 * j], values[2 * j + 1], own, own, P)
+    return weights

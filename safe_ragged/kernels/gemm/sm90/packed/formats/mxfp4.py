@@ -1,0 +1,122 @@
+"""MXFP4's decoders. A scale goes into the factor that corrects its codes' exponents, or in e4m3 into those."""
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ......weights import Projection
+from .....formats.codes import scale_value
+from ..variant import row_pointers
+from .common import e2m1_pairs, has_scales_in_parts, quad, return_part, scale_part, weight_types
+
+
+def reads(projection: Projection, dtype: torch.dtype) -> bool:
+    return has_scales_in_parts(projection)
+
+
+@gluon.jit
+def load_scales(w, expert, rows, step, CODES: gl.constexpr, P: gl.constexpr):
+    """Each thread of a quad has the two scales of one part."""
+    Scales = row_pointers(w.scales, expert, rows)[:, None, None]
+    parts = step * (P.k // 64) + quad() % (P.k // 64)
+    return gl.load(Scales.to(gl.pointer_type(gl.uint16)) + parts, mask=parts < P.n_in // 64, other=0)
+
+
+@gluon.constexpr_function
+def _prepare(is_float16):
+    """Two E8M0 bytes to 16 bits each, `$0`; to their factors, `$1`; and whether a scale in the warp is above 2, `$2`.
+
+    No factor has the range for such a scale. One too small for float16 has only weights that round to 0.
+    """
+    code = "{ .reg .b32 bound, cut; .reg .pred p; mov.b32 bound, 0x00800080; prmt.b32 $0, $3, 0, 0x4140;"
+    code += "min.u16x2 cut, $0, bound; setp.ne.u32 p, cut, $0; vote.sync.any.pred p, p, -1; selp.b32 $2, 1, 0, p;"
+    if is_float16:
+        code += "mov.b32 bound, 0x00620062; max.u16x2 cut, cut, bound;"
+        return code + f"mad.lo.u32 $1, cut, 1024, {-0x00620062 * 1024 % 2**32}; }}"
+    return code + "mad.lo.u32 $1, cut, 128, 0x3F003F00; }"
+
+
+@gluon.jit
+def prepare_scales(stored, w, rows, CODES: gl.constexpr, P: gl.constexpr):
+    CODE: gl.constexpr = _prepare(P.is_float16)
+    return gl.inline_asm_elementwise(CODE, "=&r,=r,=r,r", [stored.to(gl.int32)], (gl.int32,) * 3, False, 1)
+
+
+@gluon.constexpr_function
+def _scale_large(is_float16):
+    """PTX for the rest of the scales above 2, whose bytes are in `pair`. Infinity times 0 makes byte 255 a NaN."""
+    code = "{ .reg .b32 c, rest; mov.b32 c, 0x00800080; max.u16x2 rest, pair, c;"
+    if not is_float16:
+        code += "shl.b32 pair, rest, 7; mov.b32 c, 0; fma.rn.bf16x2 pair, pair, c, pair; mov.b32 c, 0x3F003F00;"
+        return code + "mul.rn.bf16x2 pair, pair, c;" + scale_part(False) + "}"
+    # Two factors of up to 2^8 take every code but 0 out of range. The first is NaN where the byte is 255.
+    code += ".reg .b32 nan, cut; sub.u32 rest, rest, c; add.u32 nan, pair, 0x00010001; and.b32 nan, nan, 0x01000100;"
+    code += "mul.lo.u32 nan, nan, 0x7E; mov.b32 c, 0x00080008; min.u16x2 cut, rest, c; sub.u32 rest, rest, cut;"
+    code += "mad.lo.u32 pair, cut, 1024, 0x3C003C00; or.b32 pair, pair, nan;" + scale_part(True)
+    return code + "min.u16x2 cut, rest, c; mad.lo.u32 pair, cut, 1024, 0x3C003C00;" + scale_part(True) + "}"
+
+
+@gluon.constexpr_function
+def _code(thread, is_float16):
+    """From two words and the results of `_prepare` to 16 values. Their scales are those of `thread` in the quad."""
+    code = f"{{ .reg .b32 a<8>, usual, pair; .reg .pred p; shfl.sync.idx.b32 usual, $19, {thread}, 0x1C1F, -1;"
+    code += e2m1_pairs("$16", 0, is_float16) + e2m1_pairs("$17", 4, is_float16)
+    code += f"setp.eq.u32 p, $20, 0; @p bra.uni done; shfl.sync.idx.b32 pair, $18, {thread}, 0x1C1F, -1;"
+    return code + _scale_large(is_float16) + "done: mov.b32 pair, usual;" + scale_part(is_float16) + return_part() + "}"
+
+
+@gluon.jit
+def decode(words, factors, PART: gl.constexpr, CODES: gl.constexpr, P: gl.constexpr):
+    exponents, usual, has_large = factors
+    operands = [words[2 * PART], words[2 * PART + 1], exponents, usual, has_large]
+    TYPES: gl.constexpr = weight_types(P.is_float16, 16)
+    CODE: gl.constexpr = _code(PART, P.is_float16)
+    return gl.inline_asm_elementwise(CODE, "=h," * 16 + "r,r,r,r,r", operands, TYPES, False, 1)
+
+
+@gluon.jit
+def load_step(w, expert, rows, step, P: gl.constexpr):
+    """Two pairs of scales. Past the last input, the last pair stands in."""
+    Scales = row_pointers(w.scales, expert, rows).to(gl.pointer_type(gl.uint16))
+    return gl.load(Scales + 2 * step), gl.load(Scales + gl.minimum(2 * step + 1, P.n_in // 64 - 1))
+
+
+@gluon.jit
+def _exponents(stored):
+    return [(stored[i // 2].to(gl.int32) >> i % 2 * 8) & 255 for i in (0, 1, 2, 3)]
+
+
+@gluon.jit
+def _highest(e):
+    return gl.maximum(gl.maximum(e[0], e[1]), gl.maximum(e[2], e[3]))
+
+
+@gluon.jit
+def count_passes(stored):
+    """e4m3 holds all codes times 2^6, and exactly so down to 11 binades lower."""
+    sides = [_exponents(side) for side in stored]
+    spreads = [_highest(e) - gl.minimum(gl.minimum(e[0], e[1]), gl.minimum(e[2], e[3])) for e in sides]
+    spread = gl.maximum(spreads[0], spreads[1])
+    return gl.where(gl.max(spread.reshape([spread.shape[0]]), 0) > 11, 4, 1)
+
+
+# Look the magnitudes of the word `$2` up in the table of eight bytes `$3` and `$4`. The mask `$5` can make them 0.
+_LOOK_UP = gl.constexpr(
+    "{ .reg .b32 codes, low, high, a, signs; and.b32 codes, $2, $5; prmt.b32 low, $3, $4, codes;"
+    "shr.u32 codes, codes, 16; prmt.b32 high, $3, $4, codes; shl.b32 signs, $2, 4;"
+    "prmt.b32 a, low, high, 0x7531; lop3.b32 $1, $2, a, 0x80808080, 0xE4;"
+    "prmt.b32 a, low, high, 0x6420; lop3.b32 $0, signs, a, 0x80808080, 0xE4; }"
+)
+
+
+@gluon.jit
+def decode_bytes(words, stored, rows, own, n_passes):
+    e, registers = _exponents(stored), ()
+    alone = (gl.where(own < 2, stored[0], stored[1]).to(gl.int32) >> own % 2 * 8) & 255
+    base = gl.where(n_passes == 1, _highest(e), alone)
+    low, high = 0x6C686000 - base * 0x08080800, 0x7C787470 - base * 0x08080808
+    for i in gl.static_range(4):
+        mask = gl.where((n_passes == 1) | (own == i), 0x77777777, 0)
+        operands = [words[i], low + e[i] * 0x08080800, high + e[i] * 0x08080808, mask]
+        registers += gl.inline_asm_elementwise(_LOOK_UP, "=r,=r,r,r,r,r", operands, (gl.int32,) * 2, True, 1)
+    return registers, scale_value(base.to(gl.uint8)) * 2.0**-6

@@ -1,0 +1,116 @@
+"""The consumer for the rows' gradient, whose sum runs over the outputs of packed matrices.
+
+As in `decoding`, weights are the left operand, in registers. A consumer has 128 inputs, and each of its warps 32. A
+word takes 16 bits from each of two neighbouring outputs, so that its pairs lie along the sum, and the rows keep their
+order. The tensors of one dimension have an element for each thread.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma
+
+from ..pipeline import advance, store_box
+from .epilogue import add_update, cut_rows, sum_layout, update_columns, update_lanes, update_rows
+from .formats import codes
+from .formats.general import weigh_pair
+from .words import concatenate
+
+
+@gluon.constexpr_function
+def _threads():
+    return gl.BlockedLayout([1], [32], [4], [0])
+
+
+@gluon.constexpr_function
+def _box_layout(chunks):
+    """Of `[64 outputs, units of 16 bits]`, as `ldmatrix.trans` reads them. A warp has so many chunks of 16 bytes."""
+    registers = [[1, 0], [8, 0], [16, 0], [32, 0]] + [[0, 8]] * (chunks - 1)
+    lanes, warps = [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]], [[0, 8 * chunks], [0, 16 * chunks]]
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [64, 32 * chunks])
+
+
+@gluon.jit
+def _unstack(tile):
+    """From `[128, n]` to a tuple of `n`."""
+    if tile.shape[1] == 1:
+        return (gl.convert_layout(tile.reshape([128]), _threads(), True),)
+    else:
+        first, second = gl.split(tile.reshape([128, 2, tile.shape[1] // 2]).permute([0, 2, 1]))
+        return _unstack(first) + _unstack(second)
+
+
+@gluon.jit
+def _outputs(step, P: gl.constexpr):
+    """Half a warp shares a block of inputs, so each of its threads takes the scales of four of a step's outputs."""
+    return [step * 64 + 2 * (gl.arange(0, 128, _threads()) % 16) + i for i in (0, 1, 32, 33)]
+
+
+@gluon.jit
+def _load_scales(w, tile, first_input, step, P: gl.constexpr):
+    ins = gl.minimum(first_input + gl.arange(0, 128, _threads()) // 16 * 16, P.n_out - 1)
+    return [
+        codes(P.format).load(w, tile.expert, gl.minimum(outs, P.n_in - 1), ins, outs < P.n_in, P)
+        for outs in _outputs(step, P)
+    ]
+
+
+@gluon.jit
+def _shuffle(factors, sources):
+    CODE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 0x101F, -1;"
+    return [gl.inline_asm_elementwise(CODE, "=r,r,r", [its, sources], gl.float32, False, 1) for its in factors]
+
+
+@gluon.jit
+def _decode(box, factors, P: gl.constexpr):
+    """`[128, 64]`, with the rows of `_operand_inputs`."""
+    CHUNKS: gl.constexpr = P.bits // 4
+    units = box.load(_box_layout(CHUNKS)).reshape([8, 4, 2, 4, CHUNKS, 8]).permute([3, 5, 1, 0, 4, 2])
+    units, weights = _unstack(units.reshape([128, 16 * CHUNKS])), []
+    for i in gl.static_range(8):  # a quad has outputs 8 i to 8 i + 7
+        sources = 4 * (i % 4) + gl.arange(0, 128, _threads()) % 4
+        low, high = _shuffle(factors[i // 4 * 2], sources), _shuffle(factors[i // 4 * 2 + 1], sources)
+        for word in gl.static_range(i * CHUNKS, (i + 1) * CHUNKS):
+            halves = [units[2 * word], units[2 * word + 1]]
+            joined = gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", halves, gl.int32, True, 1)
+            values = codes(P.format).values(joined)
+            for j in gl.static_range(4 // CHUNKS):
+                pair = weigh_pair(values[2 * j], values[2 * j + 1], low, high, P)
+                weights += [weight.reshape([128, 1]) for weight in pair]
+    # Warp, quad and thread; then `i`, two bits for the thread's four inputs, and the half of a pair.
+    weights = concatenate(weights, 0, 64)
+    return weights.reshape([4, 8, 4, 8, 2, 2, 2]).permute([4, 0, 5, 1, 3, 2, 6]).reshape([128, 64])
+
+
+@gluon.jit
+def _operand_inputs(lanes, P: gl.constexpr):
+    """Which of a consumer's inputs these rows of the left operand hold."""
+    high, warp, low, quad = lanes // 64, lanes // 16 % 4, lanes // 8 % 2, lanes % 8
+    return 32 * warp + low + (4 * quad + 2 * high if P.bits == 4 else 16 * high + 2 * quad)
+
+
+@gluon.jit
+def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P: gl.constexpr, M: gl.constexpr):
+    w, column = operands.w, tile.column + 128 * ME
+    coming = _load_scales(w, tile, column, 0, P)
+    total = gl.zeros([128, M], gl.float32, sum_layout(M))
+    for step in range(P.steps):
+        outs = _outputs(step, P)
+        factors = [codes(P.format).factors(coming[i], w, outs[i]) for i in (0, 1, 2, 3)]
+        coming = _load_scales(w, tile, column, step + 1, P)
+        mbarrier.wait(pipeline.full.index(at.stage), at.phase)
+        left = _decode(pipeline.weights.index(2 * at.stage + ME), factors, P)
+        left = gl.convert_layout(left, gl.DotOperandLayout(0, sum_layout(M), 2), True)
+        total = warpgroup_mma(left, pipeline.rows.index(at.stage).slice(0, M).permute([1, 0]), total)
+        mbarrier.arrive(pipeline.empty.index(at.stage))
+        at = advance(pipeline, at)
+
+    if operands.update is not None:
+        down, across = update_lanes(128, M)
+        columns = update_columns(operands.update, tile, gl.minimum(column + _operand_inputs(down, P), P.n_out - 1), P)
+        total = add_update(total, buffer, columns, update_rows(operands.update, tile, across, P), P)
+    total = total.reshape([2, 4, 2, 8, M])  # as in `_operand_inputs`
+    total = total.permute([4, 1, 3, 0, 2]) if P.bits == 4 else total.permute([4, 1, 0, 3, 2])
+    pieces = cut_rows(total.reshape([M, 128]), 32)
+    for i in gl.static_range(M // 32):
+        store_box(outputs.rows, buffer, pieces[i], tile.start, tile.height, 32 * i, column)
+    return at
