@@ -26,19 +26,25 @@ def reorder(rows, BITS: tl.constexpr, ROW_BITS: tl.constexpr):
 def stage_rows_kernel(
     Out, Scales, RowOf, Counters, X, Ids, Map, token_stride, rank_stride, map_stride, map_length, n_experts,
     row_stride, column_stride, Gather, n_sources, WIDTH: tl.constexpr, K: tl.constexpr, COPIES: tl.constexpr,
-    BLOCKS: tl.constexpr, BLOCK: tl.constexpr, BITS: tl.constexpr, ROUNDS: tl.constexpr, POWER_OF_TWO: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, BITS: tl.constexpr, ROUNDS: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """A program reads one row of `X`, and writes `COPIES`. With `Scales` they are in e4m3.
+    """A program reads `ROWS` of `X`, and writes `COPIES` of each. With `Scales` they are in e4m3.
 
     With `Ids` there is no sort: a slot's row is its own number, and `RowOf` is written. Otherwise `RowOf` tells where a
     token's copies go, or `Gather` where a row comes from. The `Counters` of this product and the next are reset.
     """
     await_inputs(OVERLAP)
-    own = tl.program_id(0).to(tl.int64)
-    blocks = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+    own, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS * BLOCKS)[:, None]
+    blocks, is_row = tl.program_id(1) * BLOCKS + lanes % BLOCKS, True
+    if ROWS > 1:
+        own = own * ROWS + lanes // BLOCKS
+        is_row = own < n_sources
+    targets = []  # all at once, since no load may pass a store
+    for j in tl.static_range(COPIES):
+        targets += [own * COPIES + j if Ids is not None or RowOf is None else tl.load(RowOf + own * COPIES + j)]
     columns = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
-    source, exists = own, columns < WIDTH
+    source, exists = own, (columns < WIDTH) & is_row
     if Gather is not None:
         source = tl.load(Gather + own).to(tl.int64)
         exists &= (source >= 0) & (source < n_sources)
@@ -50,16 +56,11 @@ def stage_rows_kernel(
     values = reorder(values.to(Out.dtype.element_ty), BITS, 16 if Scales is None else 8)
     N_BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     for j in tl.static_range(COPIES):
-        row = own * COPIES + j
-        if Ids is not None or RowOf is None:
-            kept = True
-        else:
-            row = tl.load(RowOf + row).to(tl.int64)
-            kept = row >= 0
+        row, kept = targets[j].to(tl.int64), (targets[j] >= 0) & is_row
         tl.store(Out + row * WIDTH + columns, values, mask=(columns < WIDTH) & kept)
         if Scales is not None:
             tl.store(Scales + row * N_BLOCKS + blocks, scales, mask=(blocks < N_BLOCKS) & kept)
-    tl.store(Counters + tl.arange(0, 2), 0, mask=(own == 0) & (tl.program_id(1) == 0))
+    tl.store(Counters + tl.arange(0, 2), 0, mask=(tl.program_id(0) == 0) & (tl.program_id(1) == 0))
     if Ids is not None:
         ranks = tl.arange(0, triton.next_power_of_2(COPIES))
         slots, is_own = own * COPIES + ranks, (ranks < COPIES) & (tl.program_id(1) == 0)
@@ -95,11 +96,13 @@ def stage(problem: Problem, in_e4m3: bool) -> tuple[Tensor, Staged]:
     rows = empty(x, (grouping.n_rows, width), torch.float8_e4m3fn if in_e4m3 else x.dtype)
     scales = empty(x, (grouping.n_rows, cdiv(width, block)), torch.float32) if in_e4m3 else None
     columns = max(block, 1024)
+    # With a program for each of many short rows, starting the programs would take longer than the copy.
+    height = cdiv(4096, columns) if row_indx is None and gather is None else 1
     launch(
-        stage_rows_kernel, ((x if gather is None else gather).shape[0], cdiv(width, columns)), rows, scales, row_indx,
-        counters, x, *ids, problem.projection.shape[0], *x.stride(), gather, x.shape[0],
-        WIDTH=width, K=k, COPIES=copies, BLOCKS=columns // block, BLOCK=block,
+        stage_rows_kernel, (cdiv((x if gather is None else gather).shape[0], height), cdiv(width, columns)), rows,
+        scales, row_indx, counters, x, *ids, problem.projection.shape[0], *x.stride(), gather, x.shape[0],
+        WIDTH=width, K=k, COPIES=copies, ROWS=height, BLOCKS=columns // block, BLOCK=block,
         BITS=0 if problem.transposed else format.bits, ROUNDS=rounds, POWER_OF_TWO=format.input_power_of_two,
-        follows=not problem.is_first_launch, num_warps=min(columns // 512, 16),
+        follows=not problem.is_first_launch, num_warps=4 if height > 1 else min(columns // 512, 16),
     )  # fmt: skip
     return rows, Staged(scales, counters, row_indx if isinstance(grouping, Unsorted) else None)
