@@ -18,7 +18,7 @@ from .. import why_not_gluon
 # The staging kernel unrolls its loop over a token's slots, and holds a block of a row in registers.
 MOST_K, _MOST_COLUMNS = 32, 2**15
 # In an average slice. From here on, unpacking the matrices once costs less than decoding them for each tile.
-_MOST_TRANSPOSED_ROWS = 512
+_MOST_TRANSPOSED_ROWS = 768
 
 
 def _why_not(problem: Problem, transposed: bool = False) -> str | None:
@@ -73,7 +73,7 @@ def _why_not_decoding(problem: Problem) -> str | None:
     return None if _rounds_rows_by((0, 32, 64, 128, 256), problem) else "the rows are rounded in blocks of another size"
 
 
-# For four bits. With eight, a step has half the inputs.
+# For four bits.
 _SLOT_TILES = Tiles(8, 64, 256, 4, 6, 2), Tiles(8, 64, 256, 4, 4, 3), Tiles(8, 64, 256, 4, 3, 4)
 # By the most rows in an average slice.
 _SHORT_TILES = {12: Tiles(16, 64, 256, 4, 3, 4), 24: Tiles(32, 128, 256, 8, 3, 2), 48: Tiles(64, 128, 128, 8, 4, 2)}
@@ -81,10 +81,10 @@ _TALL_TILES, _WIDE_TILES = Tiles(128, 128, 128, 8, 5, 1), Tiles(128, 256, 128, 8
 
 
 def _for_bits(tiles: Tiles, problem: Problem) -> Tiles:
-    """Shorter steps of rows leave room for more stages."""
+    """With 8 bits, a step of 128 inputs has the same weights as one of 256, or else there is room for a stage less."""
     if problem.projection.format.bits == 4:
         return tiles
-    return tiles._replace(k=tiles.k // 2, stages=tiles.stages * 3 // 2 if tiles.m >= 64 else tiles.stages)
+    return tiles._replace(k=128, stages=tiles.stages - (tiles.k == 128))
 
 
 def _tallest(problem: Problem) -> Tiles:
@@ -92,7 +92,7 @@ def _tallest(problem: Problem) -> Tiles:
     from .formats import TRAITS, decoder_name
 
     inputs = TRAITS[decoder_name(problem.projection, problem.x.values.dtype)].inputs_per_scale(problem.projection)
-    return _WIDE_TILES if inputs >= _for_bits(_WIDE_TILES, problem).k else _TALL_TILES
+    return _WIDE_TILES if inputs >= 128 else _TALL_TILES
 
 
 def _decoding_tiles(problem: Problem) -> Tiles:
@@ -124,7 +124,7 @@ def _why_not_mixed(problem: Problem) -> str | None:
     return "fewer rows would give other bits" if problem.invariant else None
 
 
-_MIXED_TILES = Tiles(128, 128, 128, 8, 8, 1)
+_MIXED_TILES = Tiles(128, 128, 256, 8, 4, 1)
 
 
 def _why_not_transposed(problem: Problem) -> str | None:
@@ -139,7 +139,8 @@ def _why_not_transposed(problem: Problem) -> str | None:
     return None
 
 
-_TRANSPOSED_TILES = Tiles(128, 256, 64, 8, 6, 1)
+def _transposed_tiles(problem: Problem) -> Tiles:
+    return _for_bits(_WIDE_TILES, problem)
 
 
 def _why_not_fp8(problem: Problem) -> str | None:
@@ -209,6 +210,6 @@ DECODING = Kernel(
     functools.partial(_launch, "decoding"),
 )  # fmt: skip
 TRANSPOSED = Kernel(
-    "Hopper transposed", (Kind.SORTED,), _why_not_transposed, lambda _: _TRANSPOSED_TILES,
-    lambda _: [_TRANSPOSED_TILES], functools.partial(_launch, "transposed"),
+    "Hopper transposed", (Kind.SORTED,), _why_not_transposed, _transposed_tiles,
+    lambda problem: [_transposed_tiles(problem)], functools.partial(_launch, "transposed"),
 )  # fmt: skip

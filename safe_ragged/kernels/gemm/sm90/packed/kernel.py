@@ -119,6 +119,7 @@ def _variant(problem: Problem, tiles: Tiles, consumer: str, at_launch: int) -> V
     consumers, side, pairing, is_fp8 = tiles.warps // 4, tiles.n // 2, pairing_of(gate), consumer == "fp8"
     n, boxes = tiles.n if pairing == "none" else side, consumers if consumer in ("decoding", "mixed") else 1
     producer = 24 if (consumers, tiles.occupancy) == (2, 1) else 32  # the widest tiles' consumers spill below 240
+    least_m = {"decoding": max(tiles.m // 4, 8), "mixed": 64, "transposed": 64, "fp8": tiles.m}[consumer]
     return Variant(
         consumer, decoder_name(projection, dtype) if consumer == "decoding" else "", packing.format,
         projection.format.bits, packing.block_out, packing.block_in, packing.extra_out,
@@ -135,7 +136,7 @@ def _variant(problem: Problem, tiles: Tiles, consumer: str, at_launch: int) -> V
         producer_registers=producer,
         # Each row count is a branch of its own. With one step they have no loop, and share their wgmma descriptors'
         # arithmetic. ptxas 12.8, which Triton 3.6 and 3.7 bring, then leaves a part of that in the wrong branch.
-        least_m=max(tiles.m // 4, 8) if n_in > tiles.k and not is_fp8 else tiles.m,
+        least_m=least_m if n_in > tiles.k else tiles.m,
         group=tiles.group, top_k=int(problem.unsorted.expert_ids.shape[1]) if problem.kind is Kind.BY_SLOT else 0,
     )  # fmt: skip
 

@@ -2,12 +2,12 @@
 
 As in `decoding`, weights are the left operand, in registers. A consumer has 128 inputs, and each of its warps 32. A
 word takes 16 bits from each of two neighbouring outputs, so that its pairs lie along the sum, and the rows keep their
-order. The tensors of one dimension have an element for each thread.
+order. A step has two parts of 64 outputs. The tensors of one dimension have an element for each thread.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from ..pipeline import advance, store_box
 from .epilogue import add_update, cut_rows, sum_layout, update_columns, update_lanes, update_rows
@@ -40,17 +40,17 @@ def _unstack(tile):
 
 
 @gluon.jit
-def _outputs(step, P: gl.constexpr):
-    """Half a warp shares a block of inputs, so each of its threads takes the scales of four of a step's outputs."""
-    return [step * 64 + 2 * (gl.arange(0, 128, _threads()) % 16) + i for i in (0, 1, 32, 33)]
+def _outputs(part, P: gl.constexpr):
+    """Half a warp shares a block of inputs, so each of its threads takes the scales of four of a part's outputs."""
+    return [part * 64 + 2 * (gl.arange(0, 128, _threads()) % 16) + i for i in (0, 1, 32, 33)]
 
 
 @gluon.jit
-def _load_scales(w, tile, first_input, step, P: gl.constexpr):
+def _load_scales(w, tile, first_input, part, P: gl.constexpr):
     ins = gl.minimum(first_input + gl.arange(0, 128, _threads()) // 16 * 16, P.n_out - 1)
     return [
         codes(P.format).load(w, tile.expert, gl.minimum(outs, P.n_in - 1), ins, outs < P.n_in, P)
-        for outs in _outputs(step, P)
+        for outs in _outputs(part, P)
     ]
 
 
@@ -91,16 +91,20 @@ def _operand_inputs(lanes, P: gl.constexpr):
 @gluon.jit
 def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P: gl.constexpr, M: gl.constexpr):
     w, column = operands.w, tile.column + 128 * ME
-    coming = _load_scales(w, tile, column, 0, P)
+    coming = [_load_scales(w, tile, column, i, P) for i in (0, 1)]
     total = gl.zeros([128, M], gl.float32, sum_layout(M))
     for step in range(P.steps):
-        outs = _outputs(step, P)
-        factors = [codes(P.format).factors(coming[i], w, outs[i]) for i in (0, 1, 2, 3)]
-        coming = _load_scales(w, tile, column, step + 1, P)
+        stored, coming = coming, [_load_scales(w, tile, column, 2 * step + i, P) for i in (2, 3)]
         mbarrier.wait(pipeline.full.index(at.stage), at.phase)
-        left = _decode(pipeline.weights.index(2 * at.stage + ME), factors, P)
-        left = gl.convert_layout(left, gl.DotOperandLayout(0, sum_layout(M), 2), True)
-        total = warpgroup_mma(left, pipeline.rows.index(at.stage).slice(0, M).permute([1, 0]), total)
+        pending = total
+        for part in gl.static_range(2):  # the second is decoded while the first is multiplied
+            outs = _outputs(2 * step + part, P)
+            factors = [codes(P.format).factors(stored[part][i], w, outs[i]) for i in (0, 1, 2, 3)]
+            left = _decode(pipeline.weights.index(2 * at.stage + ME).slice(64 * part, 64), factors, P)
+            left = gl.convert_layout(left, gl.DotOperandLayout(0, sum_layout(M), 2), True)
+            right = pipeline.rows.index(at.stage).slice(0, M).slice(64 * part, 64, dim=1).permute([1, 0])
+            pending = warpgroup_mma(left, right, pending, is_async=True)
+        total = warpgroup_mma_wait(0, deps=[pending])
         mbarrier.arrive(pipeline.empty.index(at.stage))
         at = advance(pipeline, at)
 

@@ -58,12 +58,12 @@ def decoder(name):
 
 
 class ByteDecoder(NamedTuple):
-    """From a step of 128 inputs to e4m3. `rows` are `[outputs, 1, 1]`."""
+    """From a part of 128 inputs to e4m3. `rows` are `[outputs, 1, 1]`."""
 
     load: JITFunction
-    """`(w, expert, rows, step, P)`: what is stored for one side."""
+    """`(w, expert, rows, part, P)`: what is stored for one side."""
     count_passes: JITFunction
-    """`(stored)`, of both sides: 1, or 4 if each block needs a pass of its own."""
+    """`(w, expert, rows, P)`, of both sides: 1, or 4 if each block of a part needs a pass of its own."""
     decode: JITFunction
     """`(words, stored, rows, own, n_passes)`: for pass `own`, each word's even and odd codes, and their factors."""
 
@@ -71,12 +71,12 @@ class ByteDecoder(NamedTuple):
 @gluon.constexpr_function
 def byte_decoder(name):
     return {
-        "mxfp4": ByteDecoder(mxfp4.load_step, mxfp4.count_passes, mxfp4.decode_bytes),
-        "int4": ByteDecoder(int4.load_step, int4.count_passes, int4.decode_bytes),
+        "mxfp4": ByteDecoder(mxfp4.load_part, mxfp4.count_passes, mxfp4.decode_bytes),
+        "int4": ByteDecoder(int4.load_part, int4.count_passes, int4.decode_bytes),
     }[name]
 
 
-READS_BYTES = {"mxfp4": common.has_scales_in_parts, "int4": int4.has_one_scale_a_step}
+READS_BYTES = {"mxfp4": common.has_scales_in_parts, "int4": int4.has_one_scale_a_part}
 """Whether a format's `ByteDecoder` reads these matrices."""
 
 

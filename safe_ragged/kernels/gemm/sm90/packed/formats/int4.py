@@ -85,17 +85,17 @@ def decode(words, factors, PART: gl.constexpr, CODES: gl.constexpr, P: gl.conste
     return weights
 
 
-def has_one_scale_a_step(projection: Projection) -> bool:
+def has_one_scale_a_part(projection: Projection) -> bool:
     return projection.format.block[1] % 128 == 0 or projection.format.block[1] >= projection.shape[1]
 
 
 @gluon.jit
-def load_step(w, expert, rows, step, P: gl.constexpr):
-    return load(w, expert, rows, 128 * step, True, P)
+def load_part(w, expert, rows, part, P: gl.constexpr):
+    return load(w, expert, rows, 128 * part, True, P)
 
 
 @gluon.jit
-def count_passes(stored):
+def count_passes(w, expert, rows, P: gl.constexpr):
     return 1
 
 

@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from ......weights import Projection
 from .....formats.codes import scale_value
 from ..variant import row_pointers
+from ..words import word_layout
 from .common import e2m1_pairs, has_scales_in_parts, quad, return_part, scale_part, weight_types
 
 
@@ -75,10 +76,10 @@ def decode(words, factors, PART: gl.constexpr, CODES: gl.constexpr, P: gl.conste
 
 
 @gluon.jit
-def load_step(w, expert, rows, step, P: gl.constexpr):
+def load_part(w, expert, rows, part, P: gl.constexpr):
     """Two pairs of scales. Past the last input, the last pair stands in."""
     Scales = row_pointers(w.scales, expert, rows).to(gl.pointer_type(gl.uint16))
-    return gl.load(Scales + 2 * step), gl.load(Scales + gl.minimum(2 * step + 1, P.n_in // 64 - 1))
+    return gl.load(Scales + 2 * part), gl.load(Scales + gl.minimum(2 * part + 1, P.n_in // 64 - 1))
 
 
 @gluon.jit
@@ -92,12 +93,23 @@ def _highest(e):
 
 
 @gluon.jit
-def count_passes(stored):
-    """e4m3 holds all codes times 2^6, and exactly so down to 11 binades lower."""
-    sides = [_exponents(side) for side in stored]
-    spreads = [_highest(e) - gl.minimum(gl.minimum(e[0], e[1]), gl.minimum(e[2], e[3])) for e in sides]
-    spread = gl.maximum(spreads[0], spreads[1])
-    return gl.where(gl.max(spread.reshape([spread.shape[0]]), 0) > 11, 4, 1)
+def _spread(stored):
+    e = _exponents(stored)
+    return _highest(e) - gl.minimum(gl.minimum(e[0], e[1]), gl.minimum(e[2], e[3]))
+
+
+@gluon.jit
+def count_passes(w, expert, rows, P: gl.constexpr):
+    """e4m3 holds all codes times 2^6, and exactly so down to 11 binades lower. A quad's threads share the parts out."""
+    PARTS: gl.constexpr = (P.n_in + 127) // 128
+    EACH: gl.constexpr = 4 if PARTS > 8 else 2
+    own = 4 * gl.arange(0, EACH, gl.SliceLayout(0, gl.SliceLayout(2, word_layout())))[None, :][:, :, None] + quad()
+    widest = gl.zeros([P.box, EACH, 4], gl.int32, word_layout())
+    for first in range(0, PARTS, 4 * EACH):
+        for side in gl.static_range(2):
+            stored = load_part(w, expert, rows[side], gl.minimum(first + own, PARTS - 1), P)
+            widest = gl.maximum(widest, _spread(stored))
+    return gl.where(gl.max(widest.reshape([widest.numel]), 0) > 11, 4, 1)
 
 
 # Look the magnitudes of the word `$2` up in the table of eight bytes `$3` and `$4`. The mask `$5` can make them 0.
