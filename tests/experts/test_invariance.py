@@ -49,7 +49,8 @@ def test_experts_on_the_pytorch_path(kind):
     [*((kind, torch.bfloat16) for kind in ("dense", "lora", "mixed", *FORMATS)), ("dense", torch.float32)],
 )
 def test_experts_in_every_kernel(kind, dtype):
-    layer, inputs = experts_for("cuda", dtype, kind, 2000, 4, 32, 640, 384)
+    widths = (656, 400) if kind == "nvfp4" else (640, 384)  # the first are for the portable kernels, on Hopper too
+    layer, inputs = experts_for("cuda", dtype, kind, 2000, 4, 32, *widths)
     assert_invariant(layer, inputs, (1, 8, 100, 500, 2000))
 
 

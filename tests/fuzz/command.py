@@ -25,7 +25,7 @@ from safe_ragged.fuzz.cases import draw
 from safe_ragged.kernels.gemm import KERNELS
 from safe_ragged.kernels.runtime import hardware
 from tests.support.ahead_of_time import compile_only
-from tests.support.machine_code import listing, unwritten_reads
+from tests.support.machine_code import wgmma_faults
 from tests.support.older_gpu import SHARED_KIB, run_as
 from tests.support.products import HOPPER, on_hardware, watching
 from tests.support.shares import own_share
@@ -55,7 +55,7 @@ def _compile(case):
     ):
         check.ours(case, unfilled_tensors(case, DEVICE))
     products = {kernel.hash: kernel for kernel in compiled if "wgmma" in kernel.asm.get("ptx", "")}.values()
-    return [f"{kernel.name} runs {read}" for kernel in products for read in unwritten_reads(listing(kernel))], set()
+    return [f"{kernel.name} runs {fault}" for kernel in products for fault in wgmma_faults(kernel)], set()
 
 
 def _attempt(action, case):

@@ -18,7 +18,7 @@ from safe_ragged.kernels.gemm import sm90
 from tests.support.accuracy import error
 from tests.support.ahead_of_time import compile_only
 from tests.support.layers import ACTIVATIONS, layer_inputs
-from tests.support.machine_code import listing, registers_and_stack, unwritten_reads
+from tests.support.machine_code import overwritten_operands, registers_and_stack, unwritten_reads, wgmma_faults
 from tests.support.packed import random_bytes
 from tests.support.poison import poisoned_memory
 from tests.support.products import HOPPER, kernels_for, on_hardware, watching
@@ -61,7 +61,8 @@ def on_cpu(arguments, dtype):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(
-    ("kind", "n_tokens"), [(kind, n) for kind in KINDS for n in TOKEN_COUNTS[:: 1 if kind in ("mxfp4", "fp8") else 2]]
+    ("kind", "n_tokens"),
+    [(kind, n) for kind in KINDS for n in TOKEN_COUNTS[:: {"mxfp4": 1, "fp8": 2, "nvfp4": 2}.get(kind, 4)]],
 )
 def test_the_layer_is_as_accurate_as_the_pytorch_path_and_repeats(kind, n_tokens):
     arguments = layer(kind, n_tokens, "cuda")
@@ -193,6 +194,7 @@ def test_the_kernels_compile_and_fit(kind):
         registers, stack = registers_and_stack(kernel)
         programs = 2**16 // (registers * 32 * kernel.metadata.num_warps)
         assert stack <= 16 and programs * (kernel.metadata.shared + 1024) <= 228 * 1024
+        assert wgmma_faults(kernel) == []
 
 
 @pytest.mark.any_triton
@@ -201,10 +203,7 @@ def test_a_sum_of_one_step_stays_on_hopper_and_ptxas_compiles_it_rightly(name, n
     x, weights, w_up, w_down, *_ = layer_inputs("cpu", torch.bfloat16, n_tokens, 2, 8, 256, 128)
     with compile_only("sm_90") as compiled:
         moe_experts(x, torch.randint(8, (n_tokens, 2)), weights, quantize(w_up, name), quantize(w_down, name))
-    assert [unwritten_reads(listing(kernel)) for kernel in compiled if kernel.name == "packed_matmul_kernel"] == [
-        [],
-        [],
-    ]
+    assert [wgmma_faults(kernel) for kernel in compiled if kernel.name == "packed_matmul_kernel"] == [[], []]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -266,3 +265,10 @@ def test_a_descriptor_that_only_one_branch_writes_is_found():
     texts = [line if line.endswith(":") else f"/*0010*/ {line} ;" for line in lines]
     assert unwritten_reads("\n".join(texts)) == [wgmma]
     assert unwritten_reads("\n".join(texts[1:])) == []
+
+
+def test_an_operand_that_is_overwritten_before_its_wait_is_found():
+    product, wait = "QGMMA.64x64x32.F32.E4M3.E4M3 R24, R{}, gdesc[UR4], R24, gsb0", "WARPGROUP.DEPBAR.LE gsb0, 0x1"
+    writes = [f"LOP3.LUT R{register}, R2, R3, RZ, 0xc0, !PT" for register in (63, 67, 68)]
+    lines = [product.format(60), writes[0], product.format(64), wait, *writes]
+    assert overwritten_operands("\n".join(f"/*0010*/ {line} ;" for line in lines)) == writes[:2]

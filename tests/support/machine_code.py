@@ -70,5 +70,33 @@ def unwritten_reads(listing):
     return [code[at].text for at in sorted(written) if "gdesc" in code[at].text and code[at].reads - written[at]]
 
 
+def overwritten_operands(listing):
+    """The instructions that write a register while a wgmma may still read it as its left operand.
+
+    The hardware does not wait there, and ptxas has dropped a copy that kept the two apart. This follows the order of
+    addresses, since a product and its wait lie in one pass of a loop.
+    """
+    groups, found = [set()], []
+    for text in re.findall(r"/\*[0-9a-f]{4,}\*/ +(?:@\S+ +)?(.*?) *;", listing):
+        if "GMMA" in text:
+            if left := re.match(r"\S+ R\d+, R(\d+), gdesc", text):
+                groups[-1] |= set(range(int(left[1]), int(left[1]) + 4))
+            groups += [set()] * text.endswith("gsb0")
+        elif wait := re.match(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", text):
+            groups = groups[-1 - int(wait[1], 16) :]
+        elif result := re.match(r"(?!ST|BAR|BRX|RED|WARPSYNC)(\S+) (?:P\w, )?R(\d+)\b", text):
+            width = (
+                4 if re.search(r"\.128|88\.4", result[1]) else 2 if re.search(r"\.64|88\.2|WIDE|CS2R", result[1]) else 1
+            )
+            if any(int(result[2]) + i in group for i in range(width) for group in groups):
+                found.append(text)
+    return found
+
+
+def wgmma_faults(kernel):
+    code = listing(kernel)
+    return unwritten_reads(code) + overwritten_operands(code)
+
+
 def listing(kernel):
     return _dump(kernel, triton.knobs.nvidia.nvdisasm, "-c")
