@@ -11,11 +11,8 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .. import reference
 from .._core.gates import Gate
 from .._core.gradients import Needs
-from ..weights import DENSE, format_for
-from .backend import backend_for
 
 
 def matmul(x: Tensor, out_val: Tensor) -> int:
@@ -44,16 +41,16 @@ def _products(n_rows: int, x: Tensor, pre: Tensor, activation: str, *factors: Te
     return _Products(up, up // Gate(activation).n_parts, *low_rank)
 
 
-def _backward(products: _Products, pre: Tensor, needs: Needs, repeats_down: bool) -> int:
+def _backward(products: _Products, pre: Tensor, needs: Needs) -> int:
     """A matrix or a factor takes one product for its own gradient, and one for that of the rows which went into it."""
-    need_hidden = needs.pre or (needs.weights and not repeats_down)
+    need_hidden = needs.pre or needs.weights
     total = (
         products.up * (needs.w_up + needs.x)
         + products.up_a * (needs.up_a + needs.x)
         + products.up_b * (needs.up_b + (needs.x or needs.up_a))
-        + products.down * (needs.w_down + need_hidden + repeats_down)
-        + products.down_a * (needs.down_a + need_hidden + repeats_down)
-        + products.down_b * (needs.down_b + (need_hidden or needs.down_a) + repeats_down)
+        + products.down * (needs.w_down + need_hidden)
+        + products.down_a * (needs.down_a + need_hidden)
+        + products.down_b * (needs.down_b + (need_hidden or needs.down_a))
     )
     if not statically_known_true(pre.shape[0] == 0):
         return total
@@ -72,15 +69,12 @@ def experts(
 
 
 def experts_backward(
-    needs: list[bool], x: Tensor, expert_ids: Tensor, pre: Tensor, activation: str, down_scheme: str,
+    needs: list[bool], x: Tensor, expert_ids: Tensor, pre: Tensor, activation: str,
     lora_up_a: Tensor | None = None, lora_up_b: Tensor | None = None,
     lora_down_a: Tensor | None = None, lora_down_b: Tensor | None = None,
 ) -> int:  # fmt: skip
-    asked = Needs(*needs)
     products = _products(expert_ids.numel(), x, pre, activation, lora_up_a, lora_up_b, lora_down_a, lora_down_b)
-    # Where `w_down` rounds its rows, the kernels take the routing weights' gradient from the experts' outputs.
-    rounds_rows = down_scheme != DENSE.scheme and format_for(down_scheme).input_block > 0
-    return _backward(products, pre, asked, asked.weights and rounds_rows and backend_for(x) is not reference)
+    return _backward(products, pre, Needs(*needs))
 
 
 def sorted_experts(x: Tensor, activation: str, out_val: tuple[Tensor, Tensor]) -> int:
@@ -90,4 +84,4 @@ def sorted_experts(x: Tensor, activation: str, out_val: tuple[Tensor, Tensor]) -
 
 def sorted_experts_backward(needs: list[bool], x: Tensor, pre: Tensor, activation: str) -> int:
     need_x, *parameters = needs
-    return _backward(_products(x.shape[0], x, pre, activation), pre, Needs(need_x, False, *parameters), False)
+    return _backward(_products(x.shape[0], x, pre, activation), pre, Needs(need_x, False, *parameters))

@@ -14,7 +14,8 @@ from .._core.gradients import Gradients, Needs
 from .._core.layouts import Slices, layout_for_rows
 from ..weights import Projection
 from . import lora
-from .gates import GateGradient, activate
+from .gate_gradient import GateGradient
+from .gates import activate
 from .gemm import Problem, Result, Rows, Sorted, Unsorted, choose, choose_grouping, run
 from .gemm.gradients import input_gradient, through_gate, unweighted_dtype, weight_gradient
 from .metadata.make import make_metadata
@@ -131,23 +132,20 @@ def _layer_backward(
     # The routing weights may scale the activation or the gradient. The first saves a pass over the rows, but in float16
     # it could leave the range, and a bias needs the second. A frozen bias counts too, so that freezing changes no bits.
     weighs_hidden = is_routed and x.dtype != torch.float16 and down.bias is None
-    # The routing weights' gradient is taken at the inner width, unless the output came from a rounded activation.
-    is_rounded = down.format.input_block > 0
     back = GateGradient(
         gate, pre, weights, row_indx, routing.slots, routing.bias_dots, weighs_hidden,
         d_pre=empty(x, (n_rows, up.shape[2])) if need_pre else None,
         hidden=empty(x, (n_rows, down.shape[1])) if need_hidden else None,
-        d_weights=empty(weights, row_indx.shape) if needs.weights and not is_rounded else None,
+        d_weights=empty(weights, row_indx.shape) if needs.weights else None,
+        rounding=down.format if needs.weights and down.format.input_block else None,
     )  # fmt: skip
     d_pre, d_weights, down_update = back.d_pre, back.d_weights, None
     if lora_down and (need_pre or d_weights is not None or needs.down_a):
         down_update = lora.update(d_tokens, lora_down, grouping, transposed=True, dtype=unweighted_dtype(x))
+    if back.rounding and down_update:
+        back = back._replace(adapter_grad=lora.product(down_update, grouping))
     if need_pre or need_hidden or d_weights is not None:
-        through_gate(input_gradient(d_tokens, down, grouping, down_update), back)
-    if needs.weights and is_rounded:
-        output = lora.with_update(Problem(Rows(activate(pre, gate)), down, grouping))
-        d_weights = slot_dots(grad, run(output).rows.values, row_indx, None, weights.dtype)
-        del output
+        through_gate(input_gradient(d_tokens, down, grouping, None if back.rounding else down_update), back)
 
     d_w_down = d_b_down = d_down_a = d_down_b = None
     if needs.w_down or needs.b_down:
@@ -195,7 +193,7 @@ def experts_backward(
     needs: tuple[bool, ...],
 ) -> Gradients:
     routing, asked = _sort(expert_ids, weights, up.shape[0], expert_map), Needs(*needs)
-    if asked.weights and down.bias is not None and not down.format.input_block:
+    if asked.weights and down.bias is not None:
         routing = routing._replace(bias_dots=slot_dots(grad, down.bias, expert_ids, expert_map))
     return _layer_backward(grad, x, up, down, pre, gate, routing, asked)[: len(needs)]
 

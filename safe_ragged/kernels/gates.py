@@ -1,10 +1,8 @@
-"""The fused activations in float32, and the kernels that apply one, or go back through one, outside a matmul.
+"""The fused activations in float32, and the kernel that applies one outside a matmul.
 
 A gate is `function(gating, linear, grad, alpha, limit, OFFSET)`. It returns the activation, and from its gradient
 those of `gating` and `linear`. The compiler drops what a caller does not use.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
@@ -148,7 +146,7 @@ def gated(total, alpha, limit, GATE: tl.constexpr, PAIRING: tl.constexpr):
 
 
 @triton.jit
-def _load_pre(Pre, rows, is_row, first, inner, PAIRING: tl.constexpr, BLOCK: tl.constexpr):
+def load_pre(Pre, rows, is_row, first, inner, PAIRING: tl.constexpr, BLOCK: tl.constexpr):
     """The gating and the linear columns of `BLOCK` outputs from `first` on, in float32."""
     columns, pairs = first + tl.arange(0, BLOCK)[None, :], 2 * first + tl.arange(0, 2 * BLOCK)[None, :]
     inside = is_row & (columns < inner)
@@ -171,7 +169,7 @@ def activate_kernel(
     await_inputs(OVERLAP)
     rows = tl.program_id(0).to(tl.int64) * 4 + tl.arange(0, 4)[:, None]
     for first in range(0, inner, 256):
-        gating, linear = _load_pre(Pre, rows, rows < n_rows, first, inner, PAIRING, 256)
+        gating, linear = load_pre(Pre, rows, rows < n_rows, first, inner, PAIRING, 256)
         columns, hidden = first + tl.arange(0, 256)[None, :], activation(gating, linear, alpha, limit, GATE)
         tl.store(Out + rows * inner + columns, hidden, mask=(rows < n_rows) & (columns < inner))
 
@@ -184,71 +182,3 @@ def activate(pre: Tensor, gate: Gate) -> Tensor:
         GATE=gate_variant(gate), PAIRING=pairing_of(gate), num_warps=4,
     )  # fmt: skip
     return out
-
-
-@triton.jit(do_not_specialize=["n_slots"])
-def gate_backward_kernel(
-    RowOf, Pre, DPre, Hidden, DWeights, Grad, BiasDots, Weights, weight_token_stride, weight_rank_stride, n_slots,
-    inner, alpha, limit, K: tl.constexpr, GATE: tl.constexpr, PAIRING: tl.constexpr, WEIGHTED: tl.constexpr,
-    SLOTS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    """`Grad` is the activation's gradient before weighting. A warp has one slot, so that its sum needs no barrier."""
-    await_inputs(OVERLAP)
-    slots = tl.program_id(0).to(tl.int64) * SLOTS + tl.arange(0, SLOTS)[:, None]
-    row = tl.load(RowOf + slots, mask=slots < n_slots, other=-1).to(tl.int64)
-    at = slots // K * weight_token_stride + slots % K * weight_rank_stride
-    weight = tl.load(Weights + at, mask=slots < n_slots, other=0).to(tl.float32)
-    products = tl.zeros([SLOTS, BLOCK], tl.float32)
-    for first in range(0, inner, BLOCK):
-        columns, pairs = first + tl.arange(0, BLOCK)[None, :], 2 * first + tl.arange(0, 2 * BLOCK)[None, :]
-        inside = (row >= 0) & (columns < inner)
-        gating, linear = _load_pre(Pre, row, row >= 0, first, inner, PAIRING, BLOCK)
-        grad = 0.0 if Grad is None else tl.load(Grad + row * inner + columns, mask=inside, other=0).to(tl.float32)
-        hidden, d_gating, d_linear = activation_and_gradients(gating, linear, grad * weight, alpha, limit, GATE)
-        if Hidden is not None:
-            tl.store(Hidden + row * inner + columns, hidden * weight if WEIGHTED else hidden, mask=inside)
-        if DWeights is not None:
-            products += grad * hidden
-        if DPre is not None:
-            if PAIRING == "none":
-                tl.store(DPre + row * inner + columns, d_gating, mask=inside)
-            elif PAIRING == "interleaved":
-                is_pair = (row >= 0) & (pairs < 2 * inner)
-                tl.store(DPre + row * 2 * inner + pairs, tl.interleave(d_gating, d_linear), mask=is_pair)
-            else:
-                tl.store(DPre + row * 2 * inner + columns, d_gating, mask=inside)
-                tl.store(DPre + row * 2 * inner + inner + columns, d_linear, mask=inside)
-    if DWeights is not None:
-        total = tl.sum(products, 1, keep_dims=True)
-        if BiasDots is not None:
-            total += tl.load(BiasDots + slots, mask=slots < n_slots, other=0)
-        tl.store(DWeights + slots, tl.where(row >= 0, total, 0.0), mask=slots < n_slots)
-
-
-class GateGradient(NamedTuple):
-    """What it takes to go back from the activation's gradient through the routing weights and the gate."""
-
-    gate: Gate
-    pre: Tensor
-    weights: Tensor
-    row_indx: Tensor
-    slots: Tensor
-    """Each row's slot."""
-    bias_dots: Tensor | None
-    """`[tokens, k]`, to be added to the gradient of `weights`."""
-    is_weighted: bool
-    """Whether `hidden` is the activation times its routing weight."""
-    d_pre: Tensor | None
-    hidden: Tensor | None
-    d_weights: Tensor | None
-    """These three are written, where they are given, except for rows in no slice."""
-
-
-def gate_backward(grad: Tensor | None, back: GateGradient) -> None:
-    gate, row_indx = back.gate, back.row_indx
-    launch(
-        gate_backward_kernel, (cdiv(row_indx.numel(), 4), 1), row_indx, back.pre, back.d_pre, back.hidden,
-        back.d_weights, grad, back.bias_dots, back.weights, *back.weights.stride(), row_indx.numel(),
-        output_width(back.pre.shape[1], gate), gate.alpha, gate.limit, K=row_indx.shape[1], GATE=gate_variant(gate),
-        PAIRING=pairing_of(gate), WEIGHTED=back.is_weighted, SLOTS=4, BLOCK=256, num_warps=4,
-    )  # fmt: skip

@@ -79,6 +79,11 @@ def update(
     return Update(run(narrow).rows.values, second)
 
 
+def product(update: Update, grouping: Sorted) -> Tensor:
+    """An update by itself, in the dtype of its rows."""
+    return run(Problem(Rows(update.rows), Projection(_contiguous(update.factor, update.rows)), grouping)).rows.values
+
+
 @triton.jit(do_not_specialize=["map_length", "n_experts"])
 def slot_update_kernel(
     Out, X, a, b, scale, Ids, Map, token_stride, rank_stride, map_stride, map_length, row_stride, k_stride, n_experts,

@@ -199,11 +199,9 @@ def slot_dots_kernel(
 
 
 @replayed
-def slot_dots(
-    x: Tensor, table: Tensor, index: Tensor, index_map: Tensor | None = None, dtype: torch.dtype = torch.float32
-) -> Tensor:
+def slot_dots(x: Tensor, table: Tensor, index: Tensor, index_map: Tensor | None = None) -> Tensor:
     """Return `[tokens, k]`: `x[token] . table[index_map[index[token, j]]]`, and 0 outside the table."""
-    out = empty(x, index.shape, dtype)
+    out = empty(x, index.shape, torch.float32)
     block = _column_block(x.shape[1])
     launch(
         slot_dots_kernel, (index.numel(), 1), out, x, table, index, index_map, *id_scalars(index, index_map),

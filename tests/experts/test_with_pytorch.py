@@ -11,7 +11,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import safe_ragged
 from safe_ragged import MoE, moe_experts, ragged_matmul, route, topk_route
 from safe_ragged._core import torch_private
-from safe_ragged._ops.backend import backend_for
 from tests.support import oracle
 from tests.support.layers import layer_inputs, ours
 
@@ -125,14 +124,13 @@ def test_flops(device, activation, wanted, backward):
 
 @pytest.mark.parametrize("need_x", [False, True])
 def test_flops_where_the_projection_down_rounds_its_rows(target, need_x):
-    """The kernels repeat that projection for the routing weights' gradient. The PyTorch path goes back through it."""
     x, weights, w_up, w_down, *_ = layer_inputs(target.device, torch.float32, 2, hidden=16, inner=32)
     w_down = safe_ragged.quantize(w_down, "fp8", block=(16, 32), quantize_input=True)
     out = moe_experts(x.requires_grad_(need_x), target.tensor([[0, 1], [2, 0]]), weights.requires_grad_(), w_up, w_down)
     with FlopCounterMode(display=False) as counter:
         out.sum().backward()
-    up, down, has_kernels = 8192, 4096, backend_for(x).NAME == "triton"
-    assert counter.get_total_flops() == (up + down + down * has_kernels if need_x else down)
+    up, down = 8192, 4096
+    assert counter.get_total_flops() == (up + down if need_x else down)
 
 
 def test_flops_of_an_exported_layer_include_what_it_recomputes():

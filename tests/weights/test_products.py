@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from safe_ragged import QuantizedWeights, make_ragged_tensor_metadata, moe_experts, quantize, ragged_matmul
+from safe_ragged import LoRA, QuantizedWeights, make_ragged_tensor_metadata, moe_experts, quantize, ragged_matmul
 from safe_ragged.fuzz.check import rounded_rows
 from tests.support import oracle
 from tests.support.accuracy import assert_as_accurate_as_pytorch, error, outputs_and_gradients
@@ -192,3 +192,15 @@ def test_errors_name_the_argument():
     ):
         with pytest.raises(kind, match=message):
             moe_experts(**{**good, **changes})
+
+
+@pytest.mark.parametrize(("rounding", "activation"), [(True, "swiglu"), ("token", "clamped")])
+def test_an_adapter_takes_the_activation_unrounded_in_the_routing_weights_gradient(target, rounding, activation):
+    """At weight 1 that gradient is the output times its own. The inner width takes several steps of the kernel."""
+    x, weights, w_up, w_down, *_ = layer_inputs(target.device, torch.float32, 6, 1, 2, 16, 300)
+    lora, ids = LoRA(w_down[..., :3], 4 * w_down[:, :3]), target.tensor([[0], [1], [-1], [1], [0], [0]])
+    w_down, weights = quantize(w_down, "fp8", block=(16, 48), quantize_input=rounding), torch.ones_like(weights)
+    options = {"activation": ACTIVATIONS[activation][0], "lora_down": lora}
+    out = moe_experts(x, ids, weights.requires_grad_(), w_up, w_down, **options)
+    expected = (out.detach().double() * x).sum(1, keepdim=True)
+    assert error(torch.autograd.grad(out, weights, x)[0], expected) < 1e-5 * expected.norm()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...weights import Projection
-from ..gates import GateGradient, gate_backward
+from ..gate_gradient import GateGradient, gate_backward
 from ..runtime import empty
 from .problem import Problem, Rows, Sorted, Update
 from .select import choose, log, run

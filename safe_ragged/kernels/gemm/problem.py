@@ -9,7 +9,8 @@ from torch import Tensor
 from ..._core.gates import Gate
 from ..._core.layouts import Slices
 from ...weights import Projection
-from ..gates import GateGradient, output_width
+from ..gate_gradient import GateGradient
+from ..gates import output_width
 from ..rows import spread, zero_rest
 from ..runtime import empty
 
