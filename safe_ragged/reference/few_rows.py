@@ -36,7 +36,8 @@ def multiply(rows: Tensor, projection: Projection, expert: int) -> Tensor:
         matrix = matrix[: n_out - start].copy_(format.decode(values[run], None if zeros is None else zeros[run]))
         scale_blocks_(matrix, format.block[1], scales[run])
         parts = matrix.unflatten(0, (math.gcd(len(matrix), _PARTS), -1))
-        out[:, run] = torch.bmm(rows.expand(len(parts), -1, -1), parts.mT).transpose(0, 1).flatten(1)
+        sums = rows.new_empty((len(parts), len(rows), parts.shape[1]))  # autocast leaves a call with `out` alone
+        out[:, run] = torch.bmm(rows.expand(len(parts), -1, -1), parts.mT, out=sums).transpose(0, 1).flatten(1)
     out /= format.unit
     if factors is not None:
         out *= factors
