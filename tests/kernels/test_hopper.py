@@ -5,6 +5,8 @@ import torch
 
 pytest.importorskip("triton")
 
+import triton
+
 from safe_ragged import (
     LoRA,
     QuantizedWeights,
@@ -199,7 +201,8 @@ def test_the_kernels_compile_and_fit(kind):
 
 @pytest.mark.any_triton
 @pytest.mark.parametrize(("name", "n_tokens"), [("int4", 20), ("mxfp4", 80)])
-def test_a_sum_of_one_step_stays_on_hopper_and_ptxas_compiles_it_rightly(name, n_tokens):
+def test_a_sum_of_one_step_stays_on_hopper_and_ptxas_compiles_it_rightly(name, n_tokens, monkeypatch):
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **details: None)  # constants go to JSON
     x, weights, w_up, w_down, *_ = layer_inputs("cpu", torch.bfloat16, n_tokens, 2, 8, 256, 128)
     with compile_only("sm_90") as compiled:
         moe_experts(x, torch.randint(8, (n_tokens, 2)), weights, quantize(w_up, name), quantize(w_down, name))

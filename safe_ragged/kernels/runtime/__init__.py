@@ -6,11 +6,12 @@ whose sizes are `Symbol`s, and from then on calls Triton's C launcher for every 
 
 from .descriptors import Descriptor, is_aligned, ragged_descriptor, suits_tma, whole_descriptor
 from .device import hardware
-from .launching import cdiv, empty, launch, power_of_two, strides
+from .launching import as_constants, cdiv, empty, launch, power_of_two, strides
 from .replay import replayed
 
 __all__ = [
     "Descriptor",
+    "as_constants",
     "cdiv",
     "empty",
     "hardware",

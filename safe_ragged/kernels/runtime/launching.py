@@ -51,6 +51,19 @@ def map_tuple(function: Callable[[Any], Any], items: Any) -> Any:
     return type(items)(*map(function, items)) if hasattr(items, "_fields") else tuple(map(function, items))
 
 
+class _Constant(triton.language.constexpr, dict):
+    """For a compilation hook, Triton writes constants as JSON, which takes no plain constexpr."""
+
+    def __init__(self, value: object) -> None:
+        triton.language.constexpr.__init__(self, value)
+        dict.__init__(self, constexpr=self.value)
+
+
+def as_constants(record: Any) -> Any:
+    """A named tuple whose fields a Gluon kernel can hand on to its warps."""
+    return map_tuple(_Constant, record)
+
+
 def present(value: Any) -> Any:
     """`value` with its stand-ins and symbols as they are in this call."""
     if isinstance(value, StandIn):

@@ -30,7 +30,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.tools.ragged_tma import to_ragged_indices
 
 from ....gates import GateVariant
-from ....runtime import Descriptor, cdiv, hardware, launch, ragged_descriptor, whole_descriptor
+from ....runtime import Descriptor, as_constants, cdiv, hardware, launch, ragged_descriptor, whole_descriptor
 from ..pipeline import (
     advance,
     await_tile,
@@ -247,5 +247,5 @@ def launch_tiles(kernel: JITFunction, out: Tensor, arguments: tuple[object, ...]
     variant = variant._replace(last_boxes=(width // 64 - 1) % 4 + 1)
     launch(
         kernel, (hardware(out).sms, 1), ragged_boxes(out), *arguments, cdiv(width, 256),
-        P=Variant(*map(gl.constexpr, variant)), num_warps=4, maxnreg=168,
+        P=as_constants(variant), num_warps=4, maxnreg=168,
     )  # fmt: skip

@@ -23,7 +23,7 @@ from .....weights import Projection
 from ....formats import packing_of
 from ....gates import gate_constants, gate_variant, pairing_of
 from ....rows import zero_rest
-from ....runtime import Descriptor, cdiv, empty, launch, ragged_descriptor, whole_descriptor
+from ....runtime import Descriptor, as_constants, cdiv, empty, launch, ragged_descriptor, whole_descriptor
 from ....slots import id_scalars
 from ...kernel import Tiles
 from ...problem import Kind, Problem, Result, Rows, Staged
@@ -199,7 +199,7 @@ def launch_packed(problem: Problem, tiles: Tiles, consumer: str) -> Result:
         whole_descriptor(x, (tiles.m, tiles.k), _layout(x, tiles.m, tiles.k)), staged.scales,
         _matrices(problem.projection, variant), kernel_weights(problem.projection, problem.addends), problem.update,
         blocks, staged.counters.select(0, 1 if problem.x.staged else 0), problem.projection.shape[0], n_rows,
-        *gate_constants(problem.gate), P=Variant(*map(gl.constexpr, variant)), num_warps=4, maxnreg=at_launch,
+        *gate_constants(problem.gate), P=as_constants(variant), num_warps=4, maxnreg=at_launch,
     )  # fmt: skip
     handed_on = Staged(out_scales, staged.counters, staged.row_indx) if variant.next_bits else None
     return Result(Rows(out, staged=handed_on), saved, staged.row_indx)
