@@ -1,4 +1,4 @@
-"""Hopper's kernels, in Gluon: `dense` for 16-bit matrices, and `packed` for 4-bit and FP8 ones.
+"""Hopper's kernels, in Gluon: `dense` for 16-bit matrices, and `packed` for those in 4 or 8 bits.
 
 Gluon has no interpreter. So these kernels reach matrices and rows only through TMA descriptors or checked indices, and
 scales and biases only through clamped ones. Gluon is imported only on a Hopper GPU, so each package's `__init__` has

@@ -60,7 +60,7 @@ def _rounds_rows_by(sizes: tuple[int, ...], problem: Problem) -> bool:
 
 
 def _launch(consumer: str, problem: Problem, tiles: Tiles) -> Result:
-    from .kernel import launch_packed
+    from .launching import launch_packed
 
     return launch_packed(problem, tiles, consumer)
 
