@@ -183,6 +183,24 @@ def test_every_code_and_scale_is_decoded_exactly(name, n_in, scales, dtype, kern
         assert not got[~expected.isfinite()].isfinite().any()
 
 
+@pytest.mark.hopper
+def test_the_padding_of_a_last_step_does_not_overflow_float16():
+    """Each weight is 1 times its scale. A code of 0, as past the last input, would be -8 times that."""
+    words = torch.full((1, 8, 12), 0x99999999 - 2**32, dtype=torch.int32)
+    w, x = QuantizedWeights.from_int4(words, torch.full((1, 8, 1), 1e4).half()), torch.full((2, 96), 2.0**-10).half()
+    out = ragged_matmul(x.cuda(), w.to("cuda"), make_ragged_tensor_metadata(torch.tensor([2]).cuda(), 2))
+    assert (out == 937.5).all()
+
+
+def test_zero_points_that_lie_2_31_apart_are_left_to_the_portable_kernels():
+    zero_points = torch.empty(2**31 + 8, dtype=torch.int8).as_strided((1, 8, 3), (8, 1, 2**30))
+    w = QuantizedWeights.from_int8(
+        torch.zeros(1, 8, 48, dtype=torch.int8), torch.ones(1, 8, 3), zero_points=zero_points
+    )
+    metadata = make_ragged_tensor_metadata(torch.tensor([2]), 2)
+    assert kernels_for(ragged_matmul, torch.zeros(2, 48).half(), w, metadata) == ["portable"]
+
+
 @pytest.mark.any_triton
 @pytest.mark.parametrize("kind", ["mxfp4", "zero_points", "fp8"])
 def test_the_kernels_compile_and_fit(kind):

@@ -42,6 +42,8 @@ def _why_not(problem: Problem, transposed: bool = False) -> str | None:
         or (scales.stride(2) != 1 and scales.shape[2] > 1)
     ):
         return "the values or scales are not contiguous, in rows of a multiple of 16 bytes"
+    if (extra := problem.projection.extra) is not None and extra.stride()[-1] * extra.shape[-1] >= 2**31:
+        return "an output's zero points span 2^31 elements"
     if (width if transposed else problem.n_out) % 8:
         return "the output width is no multiple of 8"
     return why_not_by_slot(problem, MOST_K) if problem.kind is Kind.BY_SLOT else None
@@ -91,7 +93,8 @@ def _tallest(problem: Problem) -> Tiles:
     """Small groups have more scales in flight than the registers of the widest tile can hold."""
     from .formats import TRAITS, decoder_name
 
-    inputs = TRAITS[decoder_name(problem.projection, problem.x.values.dtype)].inputs_per_scale(problem.projection)
+    operands = problem.projection, problem.x.values.dtype
+    inputs = TRAITS[decoder_name(*operands)].inputs_per_scale(*operands)
     return _WIDE_TILES if inputs >= 128 else _TALL_TILES
 
 

@@ -85,14 +85,14 @@ class Traits(NamedTuple):
 
     reads: Callable[[Projection, torch.dtype], bool]
     """Whether it reads these matrices into that dtype."""
-    inputs_per_scale: Callable[[Projection], int]
+    inputs_per_scale: Callable[[Projection, torch.dtype], int]
     """So many inputs of an output cost a thread one register of scales."""
 
 
 TRAITS = {
     "general": Traits(lambda projection, dtype: True, general.inputs_per_scale),
-    "mxfp4": Traits(mxfp4.reads, lambda projection: 256),
-    "nvfp4": Traits(nvfp4.reads, lambda projection: 128),
+    "mxfp4": Traits(mxfp4.reads, lambda projection, dtype: 256),
+    "nvfp4": Traits(nvfp4.reads, lambda projection, dtype: 128),
     "int4": Traits(int4.reads, general.inputs_per_scale),
 }
 

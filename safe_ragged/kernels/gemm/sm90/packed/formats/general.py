@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -10,21 +11,24 @@ from ..words import cut_blocks, word_layout
 from .common import quad, weight_types
 
 
-def inputs_per_scale(projection: Projection) -> int:
-    block = projection.format.block[1]
-    return 256 if block >= projection.shape[1] else math.gcd(block, 256)
+def inputs_per_scale(projection: Projection, dtype: torch.dtype) -> int:
+    block, n_in = projection.format.block[1], projection.shape[1]
+    return math.gcd(256, block if block < n_in else 0, n_in if dtype == torch.float16 else 0)
 
 
 @gluon.constexpr_function
-def _run(block, step, chunk):
-    """A thread loads a scale for so many inputs. In smaller blocks, each thread of a quad has its own."""
-    return max(math.gcd(block, step), chunk)
+def _run(block, step, n_in, is_float16, chunk):
+    """A thread loads a scale for so many inputs. In smaller blocks, each thread of a quad has its own.
+
+    In float16 a run ends with the inputs. Times a scale, the padding could be infinite, and its product with 0 NaN.
+    """
+    return max(math.gcd(block, step, n_in if is_float16 else 0), chunk)
 
 
 @gluon.jit
 def load_scales(w, expert, rows, step, CODES: gl.constexpr, P: gl.constexpr):
     CHUNK: gl.constexpr = 128 // P.bits
-    RUN: gl.constexpr = _run(P.block_in, P.k, CHUNK)
+    RUN: gl.constexpr = _run(P.block_in, P.k, P.n_in, P.is_float16, CHUNK)
     runs = gl.arange(0, P.k // RUN, gl.SliceLayout(0, gl.SliceLayout(2, word_layout())))[None, :][:, :, None]
     inputs = step * P.k + runs * RUN
     if P.block_in % CHUNK != 0:
