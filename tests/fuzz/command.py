@@ -1,7 +1,7 @@
 """Hold the expert layer to a plain float32 loop, forward and backward, on drawn cases.
 
 cover     On a GPU: reach every tile of every kernel, with each kind of loop. It fails if one was not reached.
-share     Run a share of those cases in this process, for a sanitizer. SHARE=2/16 names the third of 16.
+share     Run a share of those cases in this process, for a sanitizer. SAFE_RAGGED_SHARE=2/16 names the third of 16.
 compile   Compile those cases, and look for faults of ptxas in their machine code. Without a GPU, it is for Hopper.
 search    Run the cases of one seed after another, on the GPU or else on the PyTorch path.
 """

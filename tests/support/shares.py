@@ -4,5 +4,5 @@ import os
 
 
 def own_share(items):
-    index, count = map(int, os.environ.get("SHARE", "0/1").split("/"))
+    index, count = map(int, os.environ.get("SAFE_RAGGED_SHARE", "0/1").split("/"))
     return items[index::count]
