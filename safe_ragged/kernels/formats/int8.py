@@ -1,10 +1,11 @@
-"""The decoder of int8."""
+"""The decoders of int8."""
 
 import triton
 import triton.language as tl
 
 from .codes import above_2_23
 from .packing import load_runs, load_scales, load_values, repeat
+from .pairs import and_or, integer_bits, permute, plus
 
 
 @triton.jit
@@ -17,3 +18,23 @@ def decode(w, expert, outs, is_out, first, n_ins, INS: tl.constexpr, PACKING: tl
         stored = load_runs(w.zero_points, expert, outs, is_out, first, n_ins, INS, PACKING)
         zeros = repeat(above_2_23(stored.to(tl.int32) + 128, 8), INS)
     return (above_2_23(codes, 8) - zeros) * load_scales(w, expert, outs, is_out, first, n_ins, INS, PACKING)
+
+
+@triton.jit
+def factors(scales, zeros, outs, DTYPE: tl.constexpr):
+    """Minus the zero point, if there is one."""
+    if zeros is None:
+        return ()
+    else:
+        return ((-zeros.to(tl.float32)).to(DTYPE).to(tl.uint16, bitcast=True).to(tl.uint32) * 0x10001,)
+
+
+@triton.jit
+def pair(words, factors, PAIR: tl.constexpr, DTYPE: tl.constexpr):
+    """bfloat16 has room for only the low seven bits, so the sign bit goes into the number that is subtracted."""
+    codes = permute(words, words, 0x1100 + 0x2222 * PAIR)
+    low = and_or(codes, 0x007F007F, integer_bits(DTYPE))
+    values = plus(low, and_or(codes, 0x00800080, integer_bits(DTYPE) | 0x80008000), DTYPE)
+    if len(factors) > 0:
+        values = plus(values, factors[0], DTYPE)
+    return values

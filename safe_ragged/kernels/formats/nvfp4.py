@@ -1,4 +1,4 @@
-"""The decoder of NVFP4."""
+"""The decoders of NVFP4."""
 
 import triton
 import triton.language as tl
@@ -6,6 +6,7 @@ import triton.language as tl
 from ..stacks import load_stack
 from .codes import e2m1_values, e4m3_values
 from .packing import load_runs, load_values, repeat
+from .pairs import bias_of, e2m1_pair, e4m3_pair, permute, power_bits, times
 
 
 @triton.jit
@@ -16,3 +17,21 @@ def decode(w, expert, outs, is_out, first, n_ins, INS: tl.constexpr, PACKING: tl
     factors = load_stack(w.factors, expert, tl.zeros([], tl.int32), outs // PACKING.extra_out, is_out)
     # The first product is exact, so a weight is rounded once, as on the PyTorch path.
     return e2m1_values(pairs) * repeat(scales, INS) * factors
+
+
+@triton.jit
+def factors(scales, zeros, outs, DTYPE: tl.constexpr):
+    """The scale, times as much of what `e2m1_pair` lacks as the dtype can hold."""
+    both = e4m3_pair(permute(scales.to(tl.uint32), 0, 0), 0, DTYPE)
+    return (times(both, power_bits(bias_of(DTYPE) - 9, DTYPE), DTYPE),)
+
+
+@triton.jit
+def pair(words, factors, PAIR: tl.constexpr, DTYPE: tl.constexpr):
+    """A code times its scale, over 256, which is exact."""
+    return times(e2m1_pair(words, PAIR, DTYPE), factors[0], DTYPE)
+
+
+@triton.jit
+def rest(w, expert, outs, first, exists, P: tl.constexpr):
+    return 256 * load_stack(w.factors, expert, tl.cast(0, tl.int32), (outs // P.extra_out).to(tl.int64), exists)

@@ -67,3 +67,10 @@ def load_scales(w, expert, outs, is_out, first, n_ins, INS: tl.constexpr, PACKIN
     """From floats or E8M0 to `[OUTS, INS]` in float32."""
     scales = load_runs(w.scales, expert, outs // PACKING.block_out, is_out, first, n_ins, INS, PACKING)
     return repeat(scale_value(scales), INS)
+
+
+@triton.jit
+def block_scales(w, expert, outs, first, exists, P: tl.constexpr):
+    """In float32, of the blocks that hold input `first`."""
+    rows, block = (outs // P.block_out).to(tl.int64), tl.cast(first // P.block_in, tl.int32)
+    return scale_value(load_stack(w.scales, expert, block, rows, exists))
