@@ -22,7 +22,6 @@ import torch
 
 from safe_ragged.fuzz import check
 from safe_ragged.fuzz.cases import draw
-from safe_ragged.kernels.gemm import KERNELS
 from safe_ragged.kernels.runtime import hardware
 from tests.support.ahead_of_time import compile_only
 from tests.support.machine_code import wgmma_faults
@@ -31,7 +30,7 @@ from tests.support.products import HOPPER, on_hardware, watching
 from tests.support.shares import own_share
 
 from . import running
-from .coverage import cover, formats, hardware_for, paths, unfilled_tensors
+from .coverage import cover, formats, hardware_for, kernels_of, paths, unfilled_tensors
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -75,7 +74,7 @@ def _attempt(action, case):
 def _plan(seed):
     own = _own_hardware()
     cases, targets = cover(own, seed)
-    if own.table == "sm90" and (unmet := {kernel.name for kernel in KERNELS} - {name for name, _, _ in targets}):
+    if unmet := kernels_of(own) - {name for name, _, _ in targets}:
         raise SystemExit(f"no case takes {', '.join(unmet)}")
     return [*cases, *(paths(own, seed, cases) if own.table == "sm90" else formats(own, seed))], targets
 

@@ -16,6 +16,7 @@ from safe_ragged.fuzz import check
 from safe_ragged.fuzz.cases import SCHEMES, draw, slice_sizes, tensors_of
 from safe_ragged.kernels.gemm import KERNELS
 from safe_ragged.kernels.gemm.sm90 import packed
+from safe_ragged.kernels.runtime.device import Hardware
 from tests.support.products import HOPPER, planning
 
 # So many seeds meet each kernel with each set of tiles. `test_fuzz` fails if they miss a kernel or a tuned tile.
@@ -26,9 +27,12 @@ _PACKED = {kernel.name for kernel in vars(packed).values() if kernel in KERNELS}
 
 def hardware_for(case, own):
     """With three SMs, each program takes many tiles."""
-    return {"own": own, "three_sms": own._replace(sms=3), "generic": own._replace(table="generic", overlap=False)}[
-        case.hardware
-    ]
+    return {"own": own, "three_sms": own._replace(sms=3), "generic": Hardware("generic", own.sms, False)}[case.hardware]
+
+
+def kernels_of(own):
+    """The names of those that an NVIDIA GPU has."""
+    return {its.name for its in KERNELS if not its.name.startswith("Ampere" if own.table == "sm90" else "Hopper")}
 
 
 @functools.cache

@@ -10,9 +10,10 @@ pytest.importorskip("triton")
 
 from safe_ragged.fuzz import check
 from safe_ragged.fuzz.cases import SCHEMES, draw, slice_sizes, tensors_of
-from safe_ragged.kernels.gemm import KERNELS, sm90
+from safe_ragged.kernels.gemm import sm90
 from safe_ragged.kernels.gemm.portable import table
 from safe_ragged.weights import FORMATS
+from tests.support.older_gpu import older_hardware
 from tests.support.products import HOPPER
 
 from . import coverage, running
@@ -35,17 +36,18 @@ def test_the_portable_kernels_in_the_interpreter(kernels, monkeypatch, seed):
 
 
 @pytest.mark.skipif(not sm90.IS_KNOWN_RELEASE, reason="needs a Triton that the kernels know")
-def test_the_cases_for_hopper_reach_every_kernel_tile_and_format():
-    cases, targets = coverage.cover()
+@pytest.mark.parametrize("own", [HOPPER, older_hardware(89, 132)], ids=["sm_90", "sm_89"])
+def test_the_cases_for_a_gpu_reach_every_kernel_tile_and_format(own):
+    cases, targets = coverage.cover(own)
     reached = {
         target
         for case in cases
-        for product, tiles in zip(coverage.products_of(case), case.tiles, strict=True)
+        for product, tiles in zip(coverage.products_of(case, own), case.tiles, strict=True)
         for target in coverage.reached_by(product, tiles, slice_sizes(case).tolist())
     }
     assert targets - reached == set()
-    assert {kernel for kernel, _, _ in targets} == {kernel.name for kernel in KERNELS}
-    assert {tiles for _, tiles in table.tables()["sm90"]} <= {tiles for _, tiles, _ in targets}
+    assert {kernel for kernel, _, _ in targets} == coverage.kernels_of(own)
+    assert {tiles for _, tiles in table.tables().get(own.table, [])} <= {tiles for _, tiles, _ in targets}
     assert {SCHEMES[case.up].format for case in cases} == {None, *FORMATS}
 
 

@@ -28,7 +28,7 @@ def portable(monkeypatch):
 
 def all_kernel_names():
     found = pkgutil.walk_packages(safe_ragged.kernels.__path__, "safe_ragged.kernels.")
-    modules = [importlib.import_module(module.name) for module in found if ".sm90" not in module.name]
+    modules = [importlib.import_module(module.name) for module in found if ".sm" not in module.name]
     return {name for module in modules for name in vars(module) if name.endswith("_kernel")}
 
 

@@ -23,6 +23,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from . import ampere
+
 _Builder = interpreter.InterpreterBuilder
 
 
@@ -166,6 +168,7 @@ def interpret():
             # Outside debug mode, Triton tests each integer operation for overflow and then drops the answer.
             mock.patch.object(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug)),
             *_bfloat16_patches(),
+            *ampere.patches(),
         ):
             stack.enter_context(patch)
         yield log

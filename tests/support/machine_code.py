@@ -100,3 +100,15 @@ def wgmma_faults(kernel):
 
 def listing(kernel):
     return _dump(kernel, triton.knobs.nvidia.nvdisasm, "-c")
+
+
+def main_loop(kernel):
+    """The opcodes of the loop with the most `mma.sync`."""
+    opcodes, labels, loops = [], {}, []
+    for label, text in re.findall(r"^(\.L_x_\d+):|/\*[0-9a-f]{4,}\*/ +(.*?) *;", listing(kernel), re.MULTILINE):
+        if label:
+            labels[label] = len(opcodes)
+        else:
+            opcodes.append(re.match(r"(?:@\S+ +)?(\w+)", text)[1])
+            loops += [opcodes[labels[target] :] for target in _parse(text).targets if target in labels]
+    return max(loops, key=lambda loop: loop.count("HMMA"))

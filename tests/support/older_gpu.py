@@ -20,7 +20,7 @@ SHARED_KIB = {80: 163, 86: 99, 89: 99}
 
 
 def older_hardware(capability, sms):
-    return device.Hardware("generic", sms, False)
+    return device.Hardware("generic", sms, False, 1024 * SHARED_KIB[capability])
 
 
 def run_as(capability):

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from . import unpacking
+from . import sm80, unpacking
 from .kernel import Kernel
 from .portable import batch, ragged, vector, weight_grad
 from .problem import Problem, Result
@@ -16,6 +16,8 @@ KERNELS = (
     packed.MIXED,
     packed.DECODING,
     packed.TRANSPOSED,
+    sm80.KERNEL,
+    sm80.TRANSPOSED,
     vector.SUMMED,
     vector.KERNEL,
     batch.KERNEL,

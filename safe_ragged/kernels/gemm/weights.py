@@ -107,7 +107,7 @@ def load_tile(
 @triton.jit
 def load_bias(w, expert, columns, mask):
     """In float32."""
-    return load_stack(w.bias, expert, tl.zeros([], tl.int32), columns, mask).to(tl.float32)
+    return load_stack(w.bias, expert, tl.cast(0, tl.int32), columns, mask).to(tl.float32)
 
 
 @triton.jit

@@ -15,6 +15,8 @@ class Hardware(NamedTuple):
     sms: int
     overlap: bool
     """Whether it has programmatic dependent launch: a kernel can start while the one before it still runs."""
+    shared: int = 0
+    """The bytes of shared memory that a program may use, if it is NVIDIA's, and otherwise 0."""
 
 
 @functools.cache
@@ -23,7 +25,8 @@ def _describe(device: torch.device) -> Hardware:
         return Hardware("generic", 4, False)
     properties = torch.cuda.get_device_properties(device)
     hopper = not torch.version.hip and properties.major == 9
-    return Hardware("sm90" if hopper else "generic", properties.multi_processor_count, hopper)
+    shared = 0 if torch.version.hip else properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Hardware("sm90" if hopper else "generic", properties.multi_processor_count, hopper, shared)
 
 
 def hardware(tensor: Tensor) -> Hardware:
