@@ -67,6 +67,8 @@ def test_every_kernel_compiles_ahead_of_time(gpu, portable):
         safe_ragged.moe_experts(x, ids, x[:, :2], w, w[:, :128])
         safe_ragged.moe_experts(x, ids, x[:, :2], w.requires_grad_(), w, activation=torch.relu).sum().backward()
         lora = safe_ragged.LoRA(w[:, :128, :8], w[:, :8])
+        with torch.no_grad():
+            safe_ragged.moe_experts(x, ids, x[:, :2], w, w[:, :128], lora_down=lora)
         safe_ragged.moe_experts(x.half(), ids, x[:, :2], w.half(), w[:, :128].half(), lora_down=lora).sum().backward()
         expert_layer(4096)
         packed_matmul(4096, torch.bfloat16, "fp8", quantize_input=True)
