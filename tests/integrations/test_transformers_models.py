@@ -11,7 +11,7 @@ from safe_ragged.transformers.experts import OPTIONS
 from tests.support.manual import run_examples
 from tests.support.models import FAMILIES, OperatorLog, assert_same, output_and_gradients, small_model, token_ids
 
-FUSED = ["mixtral", "qwen3_moe", "gpt_oss", "granitemoe", "deepseek_v3", "nemotron_h"]
+FUSED = ["mixtral", "qwen3_moe", "gpt_oss", "granitemoe", "deepseek_v3", "nemotron_h", "openai_privacy_filter"]
 
 register()
 
