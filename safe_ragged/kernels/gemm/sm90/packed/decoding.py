@@ -46,6 +46,13 @@ def load_words(pipeline, at, ME: gl.constexpr, P: gl.constexpr):
 
 
 @gluon.jit
+def join_sides(first, second, P: gl.constexpr):
+    """The two sides, `[outputs, n]`, as the rows of the left operand."""
+    both = gl.join(first, second).reshape([P.box // 8, 8, first.shape[1], 2])
+    return both.permute([0, 3, 1, 2]).reshape([2 * P.box, first.shape[1]])
+
+
+@gluon.jit
 def _load_scales(w, tile, rows, step, P: gl.constexpr):
     return [decoder(P.decoder).load_scales(w, tile.expert, rows[side], step, codes(P.format), P) for side in (0, 1)]
 
@@ -92,8 +99,7 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
         words, pending = load_words(pipeline, at, ME, P), total
         for part in gl.static_range(P.k // 64):  # each is decoded while the one before is multiplied
             sides = [arrange(decoder(P.decoder).decode(words[i], factors[i], part, codes(P.format), P)) for i in (0, 1)]
-            left = gl.join(sides[0], sides[1]).reshape([P.box // 8, 8, 64, 2]).permute([0, 3, 1, 2])
-            left = gl.convert_layout(left.reshape([2 * P.box, 64]), gl.DotOperandLayout(0, MMA, 2), True)
+            left = gl.convert_layout(join_sides(sides[0], sides[1], P), gl.DotOperandLayout(0, MMA, 2), True)
             right = pipeline.rows.index(at.stage).slice(0, M).slice(64 * part, 64, dim=1).permute([1, 0])
             pending = warpgroup_mma(left, right, pending, is_async=True)
             if part > 0 and part < P.k // 64 - 1:  # frees the registers of the part before

@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from ..pipeline import advance
-from .decoding import finish_tile, load_words, side_rows
+from .decoding import finish_tile, join_sides, load_words, side_rows
 from .epilogue import sum_layout
 from .formats import byte_decoder
 from .words import concatenate
@@ -22,13 +22,6 @@ def _as_e4m3(register):
     bytes = gl.join(gl.join(register, register), gl.join(register, register))
     bytes = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [bytes], gl.float8e4nv, True, 4)
     return bytes.reshape([register.shape[0], 16])
-
-
-@gluon.jit
-def _interleave(first, second, P: gl.constexpr):
-    """The two sides, `[outputs, n]`, as the rows of the left operand."""
-    both = gl.join(first, second).reshape([P.box // 8, 8, first.shape[1], 2])
-    return both.permute([0, 3, 1, 2]).reshape([2 * P.box, first.shape[1]])
 
 
 @gluon.jit
@@ -44,8 +37,8 @@ def _decode(words, stored, rows, own, n_passes, MMA: gl.constexpr, P: gl.constex
     """The left operand, and the factors of its sums."""
     sides = [byte_decoder(P.format).decode(words[i], stored[i], rows[i], own, n_passes) for i in (0, 1)]
     codes = [concatenate([_as_e4m3(register) for register in sides[i][0]], 0, 8) for i in (0, 1)]
-    left = gl.convert_layout(_interleave(codes[0], codes[1], P), gl.DotOperandLayout(0, MMA, 4), True)
-    factors = _interleave(sides[0][1].reshape([P.box, 1]), sides[1][1].reshape([P.box, 1]), P)
+    left = gl.convert_layout(join_sides(codes[0], codes[1], P), gl.DotOperandLayout(0, MMA, 4), True)
+    factors = join_sides(sides[0][1].reshape([P.box, 1]), sides[1][1].reshape([P.box, 1]), P)
     return left, gl.convert_layout(factors, MMA, True)
 
 
