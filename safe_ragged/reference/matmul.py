@@ -44,14 +44,15 @@ def product(rows: Tensor, projection: Projection, spans: Spans, out: Tensor | No
         rows = round_rows(rows, projection.format)
         total = rows.new_empty(out.shape)
     for expert, span in spans:
-        if few_rows.takes(rows[span], projection):
-            total[span] = few_rows.multiply(rows[span], projection, expert)
+        own = rows[span]
+        if few_rows.takes(own, projection):
+            total[span] = few_rows.multiply(own, projection, expert)
             continue
         matrix = _matrix(projection, expert, rows.dtype)
         if projection.bias is None:
-            torch.mm(rows[span], matrix, out=total[span])
+            torch.mm(own, matrix, out=total[span])
         else:
-            torch.addmm(projection.bias[expert].to(rows.dtype), rows[span], matrix, out=total[span])
+            torch.addmm(projection.bias[expert].to(rows.dtype), own, matrix, out=total[span])
     return out if total is out else out.copy_(total)
 
 
