@@ -12,6 +12,7 @@ import torch
 from safe_ragged import moe_experts, quantize
 
 from . import report
+from .formats import repeated
 from .layers import LAYERS
 
 FORMATS = {
@@ -25,11 +26,6 @@ FORMATS = {
 _ROUNDS = 20
 
 
-def _repeated(w, n_experts):
-    """One expert's matrix for all, each in memory of its own. Rounding them all would take most of the run."""
-    return torch.utils._pytree.tree_map(lambda tensor: torch.cat([tensor] * n_experts), w)
-
-
 def _seconds(call):
     """Of the processor, which other programs on the machine change less than the wall time."""
     start = time.process_time()
@@ -41,9 +37,9 @@ def measure(layer, dtype):
     """The contenders take turns, which keeps each one's weights out of the cache. Each figure is a minimum."""
     shapes = (2 * layer.inner, layer.hidden), (layer.hidden, layer.inner)
     dense = [(torch.randn(1, *shape) * shape[1] ** -0.5).to(dtype) for shape in shapes]
-    matrices = {"dense": [_repeated(w, layer.k).mT for w in dense]}
+    matrices = {"dense": [repeated(w, layer.k).mT for w in dense]}
     for name, (format, options) in FORMATS.items():
-        matrices[name] = [_repeated(quantize(w.mT, format, **options), layer.k) for w in dense]
+        matrices[name] = [repeated(quantize(w.mT, format, **options), layer.k) for w in dense]
     token = torch.randn(1, layer.hidden, dtype=dtype), torch.arange(layer.k)[None], torch.rand(1, layer.k, dtype=dtype)
     calls = {name: functools.partial(moe_experts, *token, *its) for name, its in matrices.items()}
     samples = [{name: _seconds(call) for name, call in calls.items()} for _ in range(_ROUNDS)]

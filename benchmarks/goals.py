@@ -56,7 +56,7 @@ def _bf16(ours, layer, n_tokens):
     return [ours._replace(format="bf16")]
 
 
-def _first_that_fit(count):
+def first_that_fit(count):
     return lambda format: [layer for layer in REAL if fits(format, layer)][:count]
 
 
@@ -78,23 +78,21 @@ class Target(NamedTuple):
 
 
 TARGETS = {
-    "nvfp4": Target(("nvfp4",), _first_that_fit(3), mean=1.15, least=0.95),
-    "fp8-rows": Target(
-        ("mxfp4-token", "mxfp4-128", "int4-token", "int4-128"), _first_that_fit(3), mean=1.05, least=0.9
-    ),
-    "fp8-by-token": Target(("fp8-channel", "fp8-tensor"), _first_that_fit(3), mean=1.1),
+    "nvfp4": Target(("nvfp4",), first_that_fit(3), mean=1.15, least=0.95),
+    "fp8-rows": Target(("mxfp4-token", "mxfp4-128", "int4-token", "int4-128"), first_that_fit(3), mean=1.05, least=0.9),
+    "fp8-by-token": Target(("fp8-channel", "fp8-tensor"), first_that_fit(3), mean=1.1),
     "eight-bit": Target(
-        ("fp8-unrounded", "fp8-channel-unrounded", "mxfp8", "int8"), _first_that_fit(1), _fp8_then_bf16, most=1.15
+        ("fp8-unrounded", "fp8-channel-unrounded", "mxfp8", "int8"), first_that_fit(1), _fp8_then_bf16, most=1.15
     ),
-    "variations": Target(DOWNLOADED, _first_that_fit(1), _plain, most=1.1, variations=VARIATIONS),
+    "variations": Target(DOWNLOADED, first_that_fit(1), _plain, most=1.1, variations=VARIATIONS),
     "shards": Target(
         ("bf16", "fp8-channel", "fp8", "mxfp4"), lambda format: [it for it in SHARDS if fits(format, it)], mean=1.1
     ),
-    "lora": Target(DOWNLOADED, _first_that_fit(1), _plain, most=1.35, most_at_one_token=2, variations=("LoRA",)),
+    "lora": Target(DOWNLOADED, first_that_fit(1), _plain, most=1.35, most_at_one_token=2, variations=("LoRA",)),
     "training": Target(
-        DOWNLOADED[1:], _first_that_fit(2), _bf16, most=1.2, variations=("", "LoRA"), tokens=TOKENS[3:], trains=True
+        DOWNLOADED[1:], first_that_fit(2), _bf16, most=1.2, variations=("", "LoRA"), tokens=TOKENS[3:], trains=True
     ),
-    "bf16": Target(("bf16",), _first_that_fit(3), mean=1.05),
+    "bf16": Target(("bf16",), first_that_fit(3), mean=1.05),
     "quantized": Target(
         ("mxfp4", "int4", "fp8"), lambda format: {"mxfp4": [GPT_OSS], "fp8": [QWEN, MIXTRAL]}.get(format, [QWEN])
     ),

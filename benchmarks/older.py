@@ -14,16 +14,12 @@ from tests.support.older_gpu import SHARED_KIB, run_as
 
 from . import report, targets
 from .comparing import OURS, Entry
-from .formats import fits
-from .goals import REAL, TOKENS, Target
+from .goals import TOKENS, Target, first_that_fit
 from .parallel import N_WORKERS, Workers
 from .peers import bundle
 
 FOUR_BIT, EIGHT_BIT = ("int4", "mxfp4", "nvfp4"), ("fp8-unrounded", "int8")
-
-
-def _layers(format):
-    return [layer for layer in REAL if fits(format, layer)][:3]
+_layers = first_that_fit(3)
 
 
 def _beside(who, format=None):
