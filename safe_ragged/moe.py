@@ -14,6 +14,7 @@ from ._core.limits import MAX_HOPPER_SLOTS, MAX_SLICES
 from ._core.rows import fill_unused, upcast
 from ._ops.adapted import adapted_experts
 from ._ops.experts import experts
+from ._ops.paired import paired_experts, takes_pair
 from .activations import Activation, fused_gate
 from .combine import combine
 from .matmul import project
@@ -80,7 +81,7 @@ def check_experts(
 def _with_lora(name: str, lora: object, w_name: str, projection: Projection, x: Tensor) -> Projection:
     if lora is None:
         return projection
-    values, bias, format, scales, extra, _ = projection
+    values, bias, format, scales, extra, _, _ = projection
     return Projection(values, bias, format, scales, extra, check_lora(name, lora, w_name, projection.shape, x))
 
 
@@ -160,6 +161,8 @@ def run_experts(
         return fused(x, expert_ids, weights, ups[0], down, expert_map, gate, bool(batch_invariant))
     if batch_invariant:
         raise ValueError("batch_invariant: expected a fused activation, one w_up, and no norm after the experts")
+    if gate is not None and after is None and takes_pair(x, weights, ups[0], ups[1], down):
+        return paired_experts(x, expert_ids, weights, ups[0], ups[1], down, expert_map, gate)
 
     routing = route(expert_ids, down.shape[0], expert_map=expert_map)
     rows = unfused_experts(x, ups, down, activation, routing.metadata, routing.gather_indx, routing.row_indx)
@@ -193,7 +196,7 @@ def moe_experts(
         expert_ids: `[tokens, k]`, as `route` takes them. A dropped slot adds nothing, whatever its weight.
         weights: `[tokens, k]`, in any of the three dtypes.
         w_up: `[experts, hidden, 2 * inner]`, in any strides, or quantised. With a callable, as wide as that takes.
-            Or a pair, the gate's matrices and the linear half's, which are not copied, but not fused either.
+            Or a pair, the gate's matrices and the linear half's, which are not copied.
         w_down: `[experts, inner, hidden]`, in any strides, or quantised.
         b_up: `[experts, 2 * inner]`, or a pair if `w_up` is one.
         b_down: `[experts, hidden]`.

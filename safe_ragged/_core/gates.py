@@ -27,7 +27,11 @@ class Gate(NamedTuple):
 
     @property
     def interleaved(self) -> bool:
-        return GATES[self.kind].interleaved
+        return GATES[self.kind].in_halves is not None
+
+    def in_halves(self) -> Gate:
+        """The same function, for parts that follow each other."""
+        return self._replace(kind=GATES[self.kind].in_halves or self.kind)
 
 
 class GateKind(NamedTuple):
@@ -37,8 +41,8 @@ class GateKind(NamedTuple):
     """From the parts and the activation's gradient to the parts' gradients."""
     n_parts: int = 2
     """The columns that make one output: a gating and a linear one, or one alone."""
-    interleaved: bool = False
-    """Whether the parts' columns alternate. Otherwise the parts follow each other."""
+    in_halves: str | None = None
+    """If the parts' columns alternate, the kind in which the parts follow each other, as they otherwise do."""
     has_constants: bool = False
     """Whether it reads `alpha`, `limit` and `offset`, so that its name alone is no activation."""
 
@@ -82,12 +86,13 @@ def _relu2_backward(parts: Sequence[Tensor], grad: Tensor, gate: Gate) -> Sequen
     return (2 * parts[0].relu() * grad,)
 
 
+_CLAMPED = GateKind(_clamped_swiglu, _clamped_swiglu_backward, has_constants=True)
 GATES = {
     "swiglu": _glu(silu, torch.ops.aten.silu_backward),
     "geglu": _glu(gelu, torch.ops.aten.gelu_backward),
     "geglu_tanh": _glu(partial(gelu, approximate="tanh"), partial(torch.ops.aten.gelu_backward, approximate="tanh")),
-    "clamped_swiglu": GateKind(_clamped_swiglu, _clamped_swiglu_backward, interleaved=True, has_constants=True),
-    "clamped_swiglu_halves": GateKind(_clamped_swiglu, _clamped_swiglu_backward, has_constants=True),
+    "clamped_swiglu": _CLAMPED._replace(in_halves="clamped_swiglu_halves"),
+    "clamped_swiglu_halves": _CLAMPED,
     "relu2": GateKind(_relu2, _relu2_backward, n_parts=1),
 }
 

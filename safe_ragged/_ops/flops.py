@@ -77,6 +77,10 @@ def experts_backward(
     return _backward(products, pre, Needs(*needs))
 
 
+def paired_experts(x: Tensor, expert_ids: Tensor, w_up: Tensor, up_scales: Tensor | None) -> int:
+    return 6 * expert_ids.numel() * x.shape[1] * w_up.shape[2 if up_scales is None else 1]
+
+
 def sorted_experts(x: Tensor, activation: str, out_val: tuple[Tensor, Tensor]) -> int:
     _, pre = out_val
     return sum(_products(x.shape[0], x, pre, activation))

@@ -21,7 +21,7 @@ from .._core.dispatch import autocast, refuse_func_grad, refuse_tangents
 from .autograd import Backward, Recorder, parameters_of, tensor_positions
 
 # What autocast casts in an operator that multiplies, which is one whose first argument is `x`.
-_OPERANDS = frozenset(("x", "w", "bias", "w_up", "w_down", "b_up", "b_down"))
+_OPERANDS = frozenset(("x", "w", "bias", "w_up", "w_linear", "w_down", "b_up", "b_linear", "b_down"))
 
 
 class _Library(torch.library.Library):

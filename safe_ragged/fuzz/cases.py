@@ -99,6 +99,16 @@ class Case:
     hardware: str
     tiles: tuple[tuple[int, ...], ...] = ()
     """For the products in turn. The others choose their own."""
+    wants_pair: bool = False
+
+    @property
+    def is_pair(self) -> bool:
+        """Whether `w_up` is passed as two tensors. Its blocks of scales must not reach across them."""
+        scheme = SCHEMES[self.up]
+        block = scheme.options.get("block", (128, 128))[0] if scheme.format == "fp8" else 1
+        is_plain = self.function == "moe_experts" and not (self.invariant or self.trained or any(self.ranks))
+        is_whole = scheme.format is None or self.inner % math.lcm(block, 8) == 0
+        return self.wants_pair and is_plain and is_whole and self.activation not in ("relu2", "clamped")
 
     def with_widths(self, hidden: float, inner: float) -> Case:
         """Rounded up to what the formats take."""
@@ -133,7 +143,7 @@ def draw(seed: int, small: bool = False) -> Case:
         routing=pick(uniform=3, skewed=3, dropped=3, mapped=2, single=1),
         trained=tuple(name for name in LEAVES if trains and rng.random() < 0.8),
         invariant=is_layer and rng.random() < 0.1,
-        hardware=pick(own=5, three_sms=4, generic=1),
+        hardware=pick(own=5, three_sms=4, generic=1), wants_pair=seed % 3 == 1,
     ).with_widths(rng.choice(widths), rng.choice(widths))  # fmt: skip
 
 

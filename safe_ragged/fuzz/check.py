@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -39,6 +40,15 @@ def _with_gradients(case: Case, tensors: Tensors, function: Callable[[Tensors], 
     return {"output": out.detach(), **dict(zip(names, gradients, strict=True))}
 
 
+def halves(w: Any) -> tuple[Any, ...]:
+    """Of matrices or their bias, each in memory of its own. A factor that all outputs share goes to both."""
+    if isinstance(w, Tensor):
+        return tuple(half.clone() for half in w.chunk(2, -1))
+    parts = {name: t.chunk(2, 1) for name, t in vars(w).items() if isinstance(t, Tensor)}
+    fields = [{name: its[i].new_empty(its[i].shape).copy_(its[i]) for name, its in parts.items()} for i in (0, -1)]
+    return tuple(dataclasses.replace(w, **its) for its in fields)
+
+
 def ours(case: Case, tensors: Tensors) -> dict[str, Tensor]:
     device, (ids, expert_map, _) = tensors["x"].device, routing_of(case)
 
@@ -47,6 +57,8 @@ def ours(case: Case, tensors: Tensors) -> dict[str, Tensor]:
             metadata = make_ragged_tensor_metadata(slice_sizes(case).to(device), case.n_tokens)
             gather = None if (gather := _gather_of(case)) is None else gather.to(device)
             return ragged_matmul(t["x"], t["w_up"], metadata, bias=t.get("b_up"), gather_indx=gather)
+        if case.is_pair:
+            t = t | {name: halves(t[name]) for name in ("w_up", "b_up") if name in t}
         activation = CLAMPS.get(case.activation, case.activation)
         options: dict[str, Any] = {"b_up": t.get("b_up"), "b_down": t.get("b_down"), "activation": activation}
         if case.function == "sorted_experts":

@@ -66,7 +66,8 @@ def experts(
     for batch, slots, spans in _batches(expert_ids, up.shape[0], expert_map, invariant):
         tokens, end = slots // expert_ids.shape[1], batch.stop
         rows = x.index_select(0, tokens)
-        pre = add_update(product(rows, up, spans), rows, factors[0], spans, batch)
+        sums = [product(rows, half, spans) for half in up.halves]
+        pre = add_update(sums[0] if len(sums) == 1 else torch.cat(sums, 1), rows, factors[0], spans, batch)
         if save:
             saved[batch] = pre
         hidden = apply_gate(upcast(pre), gate).to(x.dtype)

@@ -2,7 +2,7 @@
 
 from .formats import DENSE, FORMATS, Format, format_for, round_rows
 from .low_rank import LoRA, LowRank, check_lora
-from .projection import Projection, check_packing, check_projection, flatten_packing, rebuild
+from .projection import Projection, can_pair, check_packing, check_projection, flatten_packing, rebuild
 from .quantized import QuantizedWeights, quantize
 from .stored import QuantizableExperts
 
@@ -15,6 +15,7 @@ __all__ = [
     "Projection",
     "QuantizableExperts",
     "QuantizedWeights",
+    "can_pair",
     "check_lora",
     "check_packing",
     "check_projection",

@@ -27,11 +27,39 @@ class Projection(NamedTuple):
     """The third tensor, which `format.extra` names."""
     low_rank: LowRank | None = None
     """Only the fused layer takes it."""
+    linear: Projection | None = None
+    """As many outputs again, in tensors of their own, which `can_pair`. Only the layer's forward pass takes it."""
 
     @property
     def shape(self) -> tuple[int, ...]:
         """`(experts, in, out)`."""
-        return self.values.shape if self.scales is None else self.format.shape(self.values)
+        shape = self.values.shape if self.scales is None else self.format.shape(self.values)
+        return shape if self.linear is None else (shape[0], shape[1], 2 * shape[2])
+
+    @property
+    def halves(self) -> tuple[Projection, ...]:
+        """Of a pair. Any other projection is its only one."""
+        return (self,) if self.linear is None else (self._replace(linear=None), self.linear)
+
+
+def _are_alike(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None:
+        return first is None and second is None
+    return first.shape == second.shape and first.stride() == second.stride() and first.dtype == second.dtype
+
+
+def can_pair(gating: Projection, linear: Projection) -> bool:
+    """Whether they differ only in their addresses, and end with a block of scales and a word of zero points."""
+    n_out = gating.shape[2]
+    is_whole = gating.scales is None or (n_out % gating.format.block[0] == 0 and n_out % 8 == 0)
+    return (
+        is_whole
+        and gating.format.scheme == linear.format.scheme
+        and _are_alike(gating.values, linear.values)
+        and _are_alike(gating.bias, linear.bias)
+        and _are_alike(gating.scales, linear.scales)
+        and _are_alike(gating.extra, linear.extra)
+    )
 
 
 def _frozen(tensor: Tensor) -> Tensor:
@@ -70,7 +98,7 @@ _checked_layouts: set[tuple[object, ...]] = set()
 
 def check_packing(projection: Projection) -> None:
     """Require the format's layout. The tensors may have been swapped since their constructor saw them."""
-    values, _, format, scales, extra, _ = projection
+    values, _, format, scales, extra, _, _ = projection
     if format is DENSE:
         return
     if scales is None or type(values) not in PLAIN_TYPES:  # fake tensors may have symbolic sizes, which no set can hold

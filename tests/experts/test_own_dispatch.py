@@ -1,4 +1,4 @@
-"""For models that dispatch for themselves: `sorted_experts`, `weighted_sum`, and `w_up` as two tensors."""
+"""For models that dispatch for themselves: `sorted_experts` and `weighted_sum`."""
 
 import dataclasses
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from safe_ragged import moe_experts, quantize, route, sorted_experts, weighted_sum
+from safe_ragged import quantize, route, sorted_experts, weighted_sum
 from tests.support import oracle
 from tests.support.accuracy import assert_as_accurate_as_pytorch, outputs_and_gradients
 from tests.support.layers import ACTIVATIONS, layer_inputs, loop
@@ -116,20 +116,6 @@ def test_the_three_steps_equal_the_layer(target, mode):
         )
     got = outputs_and_gradients(lambda *tensors: run(ids, *tensors), inputs, inputs[0])
     torch.testing.assert_close(got, outputs_and_gradients(loop(ids), inputs, inputs[0]))
-
-
-@pytest.mark.parametrize("name", ["swiglu", "clamped", "gated_callable"])
-def test_gate_and_linear_matrices_as_two_tensors(target, name):
-    (activation, its_twin), ids = ACTIVATIONS[name], torch.randint(-1, 4, (20, 2), device=target.device)
-
-    def apart(tensor):
-        parts = (tensor[..., 0::2], tensor[..., 1::2]) if name == "clamped" else tensor.chunk(2, -1)
-        return tuple(part.contiguous() for part in parts)
-
-    def run(x, weights, w_up, w_down, b_up, b_down):
-        return moe_experts(x, ids, weights, apart(w_up), w_down, b_up=apart(b_up), b_down=b_down, activation=activation)
-
-    assert_as_accurate_as_pytorch(run, loop(ids, its_twin), layer_inputs(target.device, torch.bfloat16))
 
 
 def test_the_two_tensors_are_not_copied_and_follow_autocast(device):

@@ -82,6 +82,7 @@ BASE = Case(
 )  # fmt: skip
 CASES = {
     "by slot": dict(up="nvfp4", down="int8", n_tokens=1, k=3, routing="mapped", biases=(True, True)),
+    "pair": dict(up="int4, zero points", hidden=320, biases=(True, False), wants_pair=True),
     "LoRA by slot": dict(activation="clamped", n_tokens=2, n_experts=16, ranks=(16, 3)),
     "training": dict(activation="clamped", down="int4", n_tokens=50, n_experts=1, trained=("x", "weights")),
     "LoRA": dict(up="int8", down="nvfp4", activation="relu2", ranks=(24, 3), n_experts=2, trained=("x",)),

@@ -30,6 +30,7 @@ def _features(problem):
         (pairing_of(problem.gate), problem.gate is not None, problem.save),
         ("LoRA", problem.update is not None, problem.addends is not None),
         ("bias", projection.bias is not None),
+        ("pair", projection.linear is not None),
     }
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ...weights import Projection
 from ..formats import decoder
-from ..runtime import Descriptor, suits_tma, whole_descriptor
-from ..stacks import Stack, load_stack
+from ..runtime import Descriptor, is_aligned, suits_tma, whole_descriptor
+from ..stacks import PairedStack, Stack, load_stack
 from .kernel import Tiles
 
 
@@ -37,11 +37,21 @@ def _stack(stored: Tensor) -> Stack:
     return Stack(stored, stored.stride(0), stored.stride(2), stored.stride(1))
 
 
-def kernel_weights(projection: Projection, addends: Tensor | None = None) -> Weights:
+def _stacks(projection: Projection) -> dict[str, Any]:
     values, format = projection.values, projection.format
-    others = {"bias": projection.bias, "scales": projection.scales, "addends": addends, format.extra: projection.extra}
-    stacks: Any = {"bias": None} | {name: _stack(its) for name, its in others.items() if its is not None}
-    return Weights(Stack(values, *values.stride()) if projection.scales is None else _stack(values), **stacks)
+    others = {"bias": projection.bias, "scales": projection.scales, format.extra or "": projection.extra}
+    matrices = Stack(values, *values.stride()) if projection.scales is None else _stack(values)
+    return {"matrices": matrices} | {name: _stack(its) for name, its in others.items() if its is not None}
+
+
+def kernel_weights(projection: Projection, addends: Tensor | None = None) -> Weights:
+    stacks = _stacks(projection)
+    for name, (second, *_) in _stacks(projection.linear).items() if projection.linear else ():
+        half = second.shape[2 if name == "matrices" and projection.scales is None else 1]
+        misaligned = 0 if is_aligned(stacks[name].start) and is_aligned(second) else 1
+        stacks[name] = PairedStack._make((*stacks[name], second, half, misaligned))
+    stacks.setdefault("bias", None)
+    return Weights(**stacks, addends=None if addends is None else _stack(addends))
 
 
 def weight_descriptor(projection: Projection, in_halves: bool, tiles: Tiles) -> Descriptor | None:
@@ -49,7 +59,7 @@ def weight_descriptor(projection: Projection, in_halves: bool, tiles: Tiles) -> 
     w, half = projection.values, tiles.n // 2
     (n_experts, n_in, width), k_major = w.shape, w.stride(2) != 1
     stored: Any = w.mT if k_major else w
-    if not tiles.tma or projection.scales is not None or not suits_tma(stored):
+    if not tiles.tma or projection.scales is not None or projection.linear or not suits_tma(stored):
         return None
     if k_major and in_halves:
         strides = w.stride(0), width // 2 * w.stride(2), w.stride(2), 1

@@ -35,7 +35,7 @@ def _is_in_chunks(tensor: torch.Tensor) -> bool:
 
 def _why_not_strides(problem: Problem) -> str | None:
     x, projection = problem.x.values, problem.projection
-    if not (_is_in_chunks(x) and _is_in_chunks(projection.values)):
+    if not (_is_in_chunks(x) and all(_is_in_chunks(half.values) for half in projection.halves)):
         return "the rows or the matrices are not dense along the inputs, on boundaries of 16 bytes"
     stacks = [its for its in (projection.values, projection.scales, projection.extra) if its is not None]
     spans = [sum(size * stride for size, stride in zip(its.shape[1:], its.stride()[1:], strict=True)) for its in stacks]

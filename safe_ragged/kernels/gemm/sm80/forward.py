@@ -57,14 +57,14 @@ def _sources(rows, w, tile, n_out, P: gl.constexpr):
     lines = gl.arange(0, P.m * P.k // 64, gl.SliceLayout(1, LINES))
     ins = (lines // (2 * P.m) * 128 + lines % 2 * 64)[:, None] + gl.arange(0, 64, gl.SliceLayout(0, LINES))[None, :]
     its_rows, is_row = row_chunks(rows, tile, lines // 2 % P.m)
-    return word_chunks(w, outs, words), words, ins, its_rows, is_row
+    return outs, word_chunks(w, outs, words), words, ins, its_rows, is_row
 
 
 @gluon.jit
 def _copy(buffers, sources, rows, w, tile, stage, first, n_in, P: gl.constexpr):
     """Start the copies of the step from input `first` on. Past the last input they write zeros."""
-    chunks, words, ins, its_rows, is_row = sources
-    Words = word_pointers(w, tile.expert, chunks + first // 32 * (P.bits // 4), words)
+    outs, chunks, words, ins, its_rows, is_row = sources
+    Words = word_pointers(w, tile.expert, outs, chunks + first // 32 * (P.bits // 4), words)
     is_word = (words < (n_in - first) // 32 * P.bits)[None, :]
     copy_async(buffers[0].index(stage), Words, is_word)
     Rows = row_pointers(rows, its_rows + first // 8, ins)

@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from ...formats import pair_decoder
+from ...stacks import start_of
 
 # Triton 3.8 renamed it.
 copy_async = getattr(async_copy, "async_load", None) or vars(async_copy)["async_copy_global_to_shared"]
@@ -48,11 +49,11 @@ def word_chunks(w, outs, words):
 
 
 @gluon.jit
-def word_pointers(w, expert, chunks, words):
+def word_pointers(w, expert, outs, chunks, words):
     """Strides are counted in whole chunks, so that the compiler sees their alignment."""
-    Start = w.matrices.start.to(gl.pointer_type(gl.uint32), bitcast=True)
+    Start = start_of(w.matrices, outs[:, None]).to(gl.pointer_type(gl.uint32), bitcast=True)
     Start += expert.to(gl.int64) * (w.matrices.expert_stride // _in_a_chunk(w.matrices.start.dtype)) * 4
-    return Start + chunks.to(gl.int64) * 4 + (words % 4)[None, :]
+    return gl.multiple_of(Start + chunks.to(gl.int64) * 4, [16, 16]) + (words % 4)[None, :]
 
 
 @gluon.jit
@@ -78,7 +79,8 @@ def scale_layout(block_in, warps):
 def _load(stack, expert, blocks, rows, mask):
     """As `load_stack`, with 32-bit offsets within an expert."""
     offsets = (rows * stack.n_stride).to(gl.uint32) + (blocks * stack.k_stride).to(gl.uint32)
-    return gl.load(stack.start + expert.to(gl.int64) * stack.expert_stride + offsets.to(gl.int64), mask=mask, other=0)
+    Start = start_of(stack, rows) + expert.to(gl.int64) * stack.expert_stride
+    return gl.load(Start + offsets.to(gl.int64), mask=mask, other=0)
 
 
 @gluon.jit

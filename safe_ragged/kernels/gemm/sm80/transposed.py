@@ -32,7 +32,7 @@ def _copy(buffers, sources, rows, w, tile, stage, first, n_summed, n_ins, P: gl.
     words = tile.column // 32 * P.bits + gl.arange(0, P.n * P.bits // 32, gl.SliceLayout(0, WORDS))
     outs = first + gl.arange(0, P.k, gl.SliceLayout(1, WORDS))
     exists = (outs < n_summed)[:, None] & (words < n_ins // 32 * P.bits)[None, :]
-    Words = word_pointers(w, tile.expert, word_chunks(w, outs, words), words)
+    Words = word_pointers(w, tile.expert, outs, word_chunks(w, outs, words), words)
     copy_async(buffers[0].index(stage), Words, exists)
     outs = gl.arange(0, P.k, gl.SliceLayout(0, chunk_layout(P.k, 8, P.warps)))[None, :]
     Rows, exists = row_pointers(rows, sources[0] + first // 8, outs), sources[1] & (outs < (n_summed - first) // 8 * 8)

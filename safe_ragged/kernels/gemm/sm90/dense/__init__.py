@@ -32,10 +32,9 @@ def _why_not(problem: Problem, *others: Tensor) -> str | None:
 
 
 def _why_not_product(problem: Problem) -> str | None:
-    w, bias = problem.projection.values, problem.projection.bias
-    return _why_not(
-        problem, w if w.stride(2) == 1 else w.mT, *(() if bias is None else (bias,)), *(problem.update or ())
-    )
+    halves = problem.projection.halves
+    matrices = [half.values if half.values.stride(2) == 1 else half.values.mT for half in halves]
+    return _why_not(problem, *matrices, *(half.bias for half in halves if half.bias is not None), *problem.update or ())
 
 
 def write(result: Result, problem: Problem) -> None:

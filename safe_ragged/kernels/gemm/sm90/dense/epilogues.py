@@ -17,6 +17,8 @@ class Outputs(NamedTuple):
     second: tma.tensor_descriptor | None
     """Takes the gate's input, or in the backward pass its output."""
     bias: gl.tensor | None
+    linear_bias: gl.tensor | None
+    """That of a pair's second half."""
     bias_stride: gl.tensor
     n_out: gl.tensor
     """The width after the gate."""
@@ -65,14 +67,15 @@ def deferred_output(Out, Second, P: gl.constexpr):
 
 @gluon.jit
 def forward(total, outputs, buffers, writer, tile, ME: gl.constexpr, P: gl.constexpr, BOXES: gl.constexpr):
-    Out, Pre, Bias, bias_stride, n_out, alpha, limit = outputs
+    Out, Pre, Bias, LinearBias, bias_stride, n_out, alpha, limit = outputs
     expert, start, height, column = tile
     boxes = stores.boxes_of(total)
     for i in gl.static_range(BOXES):
         box, n = boxes[i], box_column(column, i, n_out, P.pairing)
         if Bias is not None:
             columns = n + gl.arange(0, 64, gl.SliceLayout(0, box.type.layout))
-            box += gl.load(Bias + expert.to(gl.int64) * bias_stride + columns).to(gl.float32)[None, :]
+            Own = Bias if LinearBias is None or i % 2 == 0 else LinearBias - n_out
+            box += gl.load(Own + expert.to(gl.int64) * bias_stride + columns).to(gl.float32)[None, :]
         if Pre is not None:
             writer = stores.defer(Pre, writer, box, tile, n, i)
         if P.pairing == "none":
@@ -95,7 +98,7 @@ def backward(
     ME: gl.constexpr, P: gl.constexpr, BOXES: gl.constexpr,
 ):  # fmt: skip
     """The gate's input follows the matrices through the pipeline. No registers are left to defer a box."""
-    DPre, Hidden, _, _, n_out, alpha, limit = outputs
+    DPre, Hidden, _, _, _, n_out, alpha, limit = outputs
     _, start, height, column = tile
     tokens, ranks = (slots // routing.k).to(gl.int64), (slots % routing.k).to(gl.int64)
     Weights = routing.weights + (tokens * routing.token_stride + ranks * routing.rank_stride)

@@ -32,6 +32,7 @@ class _Sources(NamedTuple):
     x: tma.tensor_descriptor | gl.tensor
     gather: Gather
     matrices: tma.tensor_descriptor
+    linear: tma.tensor_descriptor | None
     update_rows: tma.tensor_descriptor | None
     factor: tma.tensor_descriptor | None
     pre: tma.tensor_descriptor | None
@@ -53,14 +54,15 @@ class _Operands(NamedTuple):
 
 @gluon.jit
 def _load_step(
-    X, gather, sources, Matrices, pipeline, at, tile, n_left, n_right, step, n_out, is_first,
+    X, gather, sources, Matrices, Linear, pipeline, at, tile, n_left, n_right, step, n_out, is_first,
     K_MAJOR: gl.constexpr, P: gl.constexpr,
 ):  # fmt: skip
     full = mainloop.open_stage(pipeline, at, tile, is_first, n_left + n_right if sources is None else n_right)
     for i in gl.static_range(4):
-        n = box_column(tile.column, i, n_out, "none" if P.backward else P.pairing)
+        n = box_column(tile.column, i, n_out if Linear is None else 0, "none" if P.backward else P.pairing)
         corner = [tile.expert, n, 64 * step] if K_MAJOR else [tile.expert, 64 * step, n]
-        tma_load(Matrices, corner, full, mainloop.right_box(pipeline, at, i), pred=i < n_right)
+        Own = Matrices if Linear is None or i % 2 == 0 else Linear
+        tma_load(Own, corner, full, mainloop.right_box(pipeline, at, i), pred=i < n_right)
     for i in gl.static_range(2):
         box = mainloop.left_box(pipeline, at, i)
         if sources is None:
@@ -72,7 +74,7 @@ def _load_step(
 
 @gluon.jit
 def _produce(arguments, tiles_n, pipeline, P: gl.constexpr):
-    X, gather, Matrices, UpdateRows, Factor, Pre, schedule, steps, update_steps, n_out, OVERLAP = arguments
+    X, gather, Matrices, Linear, UpdateRows, Factor, Pre, schedule, steps, update_steps, n_out, OVERLAP = arguments
     await_inputs(OVERLAP)
     at, number = first_cursor(True), gl.program_id(0)
     most_polls = poll_limit(steps)
@@ -91,13 +93,15 @@ def _produce(arguments, tiles_n, pipeline, P: gl.constexpr):
             most_polls = await_wave(schedule.counter, number, size, most_polls)
         for step in range(steps):
             at = _load_step(
-                X, gather, sources, Matrices, pipeline, at, tile, n_left, n_right, step, n_out, step == 0, P.k_major, P
-            )
+                X, gather, sources, Matrices, Linear, pipeline, at, tile, n_left, n_right, step, n_out, step == 0,
+                P.k_major, P,
+            )  # fmt: skip
         if Factor is not None:
             for step in range(update_steps):
                 at = _load_step(
-                    UpdateRows, None, None, Factor, pipeline, at, tile, n_left, n_right, step, n_out, False, False, P
-                )
+                    UpdateRows, None, None, Factor, None, pipeline, at, tile, n_left, n_right, step, n_out, False,
+                    False, P,
+                )  # fmt: skip
         if P.backward:
             for box in range(n_right):
                 full = mainloop.open_stage(pipeline, at, tile, False, 2 * n_left)
@@ -147,17 +151,19 @@ _ANY_VALUE = "x_stride n_sources token_stride rank_stride k n_experts n_rows ste
 
 @gluon.jit(do_not_specialize=_ANY_VALUE.split())
 def dense_matmul_kernel(
-    Out, Second, X, Indices, x_stride, n_sources, Matrices, Bias, bias_stride, UpdateRows, Factor,
+    Out, Second, X, Indices, x_stride, n_sources, Matrices, Linear, Bias, LinearBias, bias_stride, UpdateRows, Factor,
     Pre, Slots, Weights, Dots, token_stride, rank_stride, k, Sizes, Offs, Counter, n_experts, n_rows,
     steps, update_steps, n_out, alpha, limit, tiles_n, P: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
     gather, schedule = Gather(Indices, x_stride, n_sources), Schedule(Sizes, Offs, Counter, n_experts, n_rows)
-    outputs = Outputs(Out, Second, Bias, bias_stride, n_out, alpha, limit)
+    outputs = Outputs(Out, Second, Bias, LinearBias, bias_stride, n_out, alpha, limit)
     routing = Routing(Slots, Weights, Dots, token_stride, rank_stride, k)
+    sources = _Sources(
+        X, gather, Matrices, Linear, UpdateRows, Factor, Pre, schedule, steps, update_steps, n_out, OVERLAP
+    )
     mainloop.run(
-        _produce, _Sources(X, gather, Matrices, UpdateRows, Factor, Pre, schedule, steps, update_steps, n_out, OVERLAP),
-        _compute, _Operands(outputs, routing, steps, update_steps), deferred_output(Out, Second, P), tiles_n, Out.dtype,
-        P,
+        _produce, sources, _compute, _Operands(outputs, routing, steps, update_steps), deferred_output(Out, Second, P),
+        tiles_n, Out.dtype, P,
     )  # fmt: skip
 
 
@@ -165,11 +171,12 @@ def launch_product(out: Tensor, second: Tensor | None, problem: Problem, dots: T
     """`second` takes the gate's input. Backward, it takes the gate's output, and `out` the input's gradient."""
     x, w, bias, update = problem.x.values, problem.projection.values, problem.projection.bias, problem.update
     gather, slices, back, k_major = problem.gather, problem.sorted.slices, problem.backward, w.stride(2) != 1
-    gate = back.gate if back else problem.gate
+    gate, linear = back.gate if back else problem.gate, problem.projection.linear
     routing = (back.slots, back.weights, dots, *back.weights.stride(), back.weights.shape[1]) if back else (None,) * 6
     arguments = (
         ragged_boxes(second), ragged_boxes(x) if gather is None else x, *mainloop.gather_of(x, gather),
-        stacked_boxes(w.mT if k_major else w), bias, strides(bias, 2)[0],
+        stacked_boxes(w.mT if k_major else w), linear and stacked_boxes(linear.values.mT if k_major else linear.values),
+        bias, linear and linear.bias, strides(bias, 2)[0],
         update and ragged_boxes(update.rows), update and stacked_boxes(update.factor),
         back and ragged_boxes(back.pre), *routing, slices.sizes, slices.offs, slices.block_offs,
         w.shape[0], out.shape[0], problem.n_in // 64, update and cdiv(update.rows.shape[1], 64), problem.n_out,

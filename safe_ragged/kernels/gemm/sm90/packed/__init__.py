@@ -23,11 +23,8 @@ _MOST_TRANSPOSED_ROWS = 768
 
 def _why_not(problem: Problem, transposed: bool = False) -> str | None:
     """What all these kernels need."""
-    values, scales, (n_experts, _, width) = (
-        problem.projection.values,
-        problem.projection.scales,
-        problem.projection.shape,
-    )
+    projection, (n_experts, _, width) = problem.projection, problem.projection.shape
+    values, scales = projection.values, projection.scales
     if scales is None:
         return "the matrices are not packed"
     if problem.x.staged is None and (reason := why_not_gluon(problem.x.values)):
@@ -37,12 +34,12 @@ def _why_not(problem: Problem, transposed: bool = False) -> str | None:
     if not 0 < problem.grouping.n_rows <= MAX_HOPPER_SLOTS or n_experts * width >= 2**31 - 2**10:
         return f"there are no rows, more than {MAX_HOPPER_SLOTS}, or 2^31 outputs in all"
     if (
-        not suits_tma(values)
-        or values.stride() != (width * values.shape[2], values.shape[2], 1)
+        not all(suits_tma(half.values) for half in projection.halves)
+        or values.stride() != (values.shape[1] * values.shape[2], values.shape[2], 1)
         or (scales.stride(2) != 1 and scales.shape[2] > 1)
     ):
         return "the values or scales are not contiguous, in rows of a multiple of 16 bytes"
-    if (extra := problem.projection.extra) is not None and extra.stride()[-1] * extra.shape[-1] >= 2**31:
+    if (extra := projection.extra) is not None and extra.stride()[-1] * extra.shape[-1] >= 2**31:
         return "an output's zero points span 2^31 elements"
     if (width if transposed else problem.n_out) % 8:
         return "the output width is no multiple of 8"

@@ -57,8 +57,8 @@ def _consumer(outputs, buffer, pipeline, operands, ME: gl.constexpr, P: gl.const
 
 @gluon.jit(do_not_specialize=["n_experts", "n_rows"])
 def packed_matmul_kernel(
-    Out, OutScales, SavedLeft, SavedRight, X, XScales, Matrices, w, update, blocks, Counter, n_experts, n_rows,
-    alpha, limit, P: gl.constexpr, OVERLAP: gl.constexpr,
+    Out, OutScales, SavedLeft, SavedRight, X, XScales, Matrices, Linear, w, update, blocks, Counter, n_experts,
+    n_rows, alpha, limit, P: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
     rows = gl.allocate_shared_memory(X.dtype, [P.stages, P.m, P.k], X.layout)
     BOX: gl.constexpr = Matrices.block_type.shape
@@ -70,12 +70,12 @@ def packed_matmul_kernel(
     if P.consumers == 1:
         gl.warp_specialize([
             (_consumer, (outputs, first, pipeline, operands, gl.constexpr(0), P)),
-            (produce, (X, Matrices, w, pipeline, blocks, Counter, n_experts, n_rows, P, OVERLAP)),
+            (produce, (X, Matrices, Linear, w, pipeline, blocks, Counter, n_experts, n_rows, P, OVERLAP)),
         ], [1], [P.producer_registers])  # fmt: skip
     else:
         second = gl.allocate_shared_memory(Out.dtype, Out.block_type.shape, Out.layout)
         gl.warp_specialize([
             (_consumer, (outputs, first, pipeline, operands, gl.constexpr(0), P)),
             (_consumer, (outputs, second, pipeline, operands, gl.constexpr(1), P)),
-            (produce, (X, Matrices, w, pipeline, blocks, Counter, n_experts, n_rows, P, OVERLAP)),
+            (produce, (X, Matrices, Linear, w, pipeline, blocks, Counter, n_experts, n_rows, P, OVERLAP)),
         ], [4, 1], [P.consumer_registers, P.producer_registers])  # fmt: skip

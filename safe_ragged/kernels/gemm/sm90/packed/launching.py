@@ -132,7 +132,7 @@ def launch_packed(problem: Problem, tiles: Tiles, consumer: str) -> Result:
     """Rows that the product before has not left in this kernel's form are staged first."""
     at_launch = min(_REGISTERS_PER_SM // (tiles.occupancy * (32 * tiles.warps + 128)) // 8 * 8, 168)
     variant, n_rows, like = _variant(problem, tiles, consumer, at_launch), problem.grouping.n_rows, problem.x.values
-    rounds = variant.next_bits > 0 and consumer == "fp8"
+    projection, rounds = problem.projection, variant.next_bits > 0 and consumer == "fp8"
     out = empty(like, (n_rows, variant.n_out), torch.float8_e4m3fn if rounds else problem.out_dtype)
     out_scales = empty(like, (n_rows, variant.n_out // 128), torch.float32) if rounds else None
     saved = empty(like, (n_rows, variant.width)) if problem.save else None
@@ -145,8 +145,9 @@ def launch_packed(problem: Problem, tiles: Tiles, consumer: str) -> Result:
     launch(
         packed_matmul_kernel, (tiles.grid_size(most_blocks * variant.tiles_n, x), 1), result, out_scales, *sides,
         whole_descriptor(x, (tiles.m, tiles.k), _layout(x, tiles.m, tiles.k)), staged.scales,
-        _matrices(problem.projection, variant), kernel_weights(problem.projection, problem.addends), problem.update,
-        blocks, staged.counters.select(0, 1 if problem.x.staged else 0), problem.projection.shape[0], n_rows,
+        _matrices(projection, variant), projection.linear and _matrices(projection.linear, variant),
+        kernel_weights(projection, problem.addends), problem.update, blocks,
+        staged.counters.select(0, 1 if problem.x.staged else 0), projection.shape[0], n_rows,
         *gate_constants(problem.gate), P=as_constants(variant), num_warps=4, maxnreg=at_launch,
     )  # fmt: skip
     handed_on = Staged(out_scales, staged.counters, staged.row_indx) if variant.next_bits else None

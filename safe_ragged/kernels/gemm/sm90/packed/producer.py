@@ -68,7 +68,7 @@ def _prefetch_scales(w, tile, P: gl.constexpr):
 
 
 @gluon.jit
-def _corner(tile, step, BOX: gl.constexpr, UNITS: gl.constexpr, P: gl.constexpr):
+def _corner(tile, step, BOX: gl.constexpr, UNITS: gl.constexpr, IS_PAIR: gl.constexpr, P: gl.constexpr):
     """Where a box lies in the descriptor of the matrices. It is `UNITS` wide there."""
     if P.consumer == "transposed":
         corner = [tile.expert, step * P.k, (tile.column // P.box + BOX) * UNITS]
@@ -77,6 +77,8 @@ def _corner(tile, step, BOX: gl.constexpr, UNITS: gl.constexpr, P: gl.constexpr)
             tile.expert * P.n_out + tile.column + BOX // 2 * P.box,
             step * UNITS + BOX % 2 * P.n_in * UNITS // P.k,
         ]
+    elif IS_PAIR:  # each side has a descriptor
+        corner = [tile.expert * P.n_out + tile.column + BOX // 2 * P.box, step * UNITS]
     elif P.pairing == "halves":
         corner = [tile.expert * P.width + tile.column + (BOX // 2 * P.box + BOX % 2 * P.n_out), step * UNITS]
     else:
@@ -86,7 +88,9 @@ def _corner(tile, step, BOX: gl.constexpr, UNITS: gl.constexpr, P: gl.constexpr)
 
 
 @gluon.jit
-def produce(X, Matrices, w, pipeline, blocks, Counter, n_experts, n_rows, P: gl.constexpr, OVERLAP: gl.constexpr):
+def produce(
+    X, Matrices, Linear, w, pipeline, blocks, Counter, n_experts, n_rows, P: gl.constexpr, OVERLAP: gl.constexpr
+):
     n_blocks = n_rows if P.top_k else gl.load(blocks.total)
     at, number = first_cursor(True), gl.program_id(0)
     while number < n_blocks * P.tiles_n:
@@ -101,8 +105,9 @@ def produce(X, Matrices, w, pipeline, blocks, Counter, n_experts, n_rows, P: gl.
                 full = pipeline.full.index(at.stage)
                 mbarrier.expect(full, X.block_type.nbytes + 2 * P.boxes * Matrices.block_type.nbytes)
                 for i in gl.static_range(2 * P.boxes):
-                    corner = _corner(tile, step, i, Matrices.block_type.shape[-1], P)
-                    tma_load(Matrices, corner, full, pipeline.weights.index(at.stage * (2 * P.boxes) + i))
+                    corner = _corner(tile, step, i, Matrices.block_type.shape[-1], Linear is not None, P)
+                    box = pipeline.weights.index(at.stage * (2 * P.boxes) + i)
+                    tma_load(Matrices if Linear is None or i % 2 == 0 else Linear, corner, full, box)
                 if step == 0:
                     await_inputs(OVERLAP)
                 tma_load(X, [tile.start, step * P.k], full, pipeline.rows.index(at.stage))

@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ....gates import GateVariant
+from ....stacks import start_of
 from ...problem import Update
 from ...weights import Weights
 
@@ -96,4 +97,4 @@ def weight_rows(n, lanes, side, P: gl.constexpr):
 
 @gluon.jit
 def row_pointers(stack, expert, rows):
-    return stack.start + expert.to(gl.int64) * stack.expert_stride + rows.to(gl.int64) * stack.n_stride
+    return start_of(stack, rows) + expert.to(gl.int64) * stack.expert_stride + rows.to(gl.int64) * stack.n_stride

@@ -37,7 +37,8 @@ def has_scales_in_parts(projection: Projection) -> bool:
     """Whether the scales, a byte each, of every 64 inputs can be one load."""
     scales, size = projection.scales, 64 // projection.format.block[1]
     assert scales is not None
-    return not (projection.shape[1] % 64 or scales.stride(0) % size or scales.stride(1) % size) and is_aligned(scales)
+    are_aligned = all(half.scales is not None and is_aligned(half.scales) for half in projection.halves)
+    return not (projection.shape[1] % 64 or scales.stride(0) % size or scales.stride(1) % size) and are_aligned
 
 
 @gluon.jit
