@@ -126,6 +126,9 @@ def any_codes(name, n_in, scales, **options):
     if scales == "e8m0":  # neighbours lie up to 13 binades apart
         steps = torch.randint(14, shape) * (torch.arange(264)[:, None] >= 136) + torch.randint(2, shape)
         scales = torch.stack([110 + steps[0], (torch.arange(264)[:, None] - steps[1]).clamp(0, 255)]).byte()
+    elif scales == "far apart":  # the first 128 outputs fit one base, and the others need up to eight
+        steps = torch.randint(12, shape) * torch.where(torch.arange(264)[:, None] >= 128, 9, 1)
+        scales = (130 - steps).byte()
     elif scales == "e4m3":
         scales = random_bytes(*shape)
         scales[0] &= 0xFE
@@ -154,6 +157,7 @@ def any_codes(name, n_in, scales, **options):
         ("mxfp4", 320, "e8m0", torch.float16, "decoding"),
         ("mxfp4", 288, "e8m0", torch.float16, "decoding"),
         ("mxfp4", 320, "e8m0", torch.bfloat16, "4-bit by FP8"),
+        ("mxfp4", 576, "far apart", torch.bfloat16, "4-bit by FP8"),
         ("nvfp4", 320, "e4m3", torch.bfloat16, "transposed"),
         ("nvfp4", 320, "e4m3", torch.float16, "decoding"),
         ("nvfp4", 288, "e4m3", torch.bfloat16, "decoding"),
@@ -168,7 +172,8 @@ def any_codes(name, n_in, scales, **options):
 )
 def test_every_code_and_scale_is_decoded_exactly(name, n_in, scales, dtype, kernel):
     """The rows are the identity, so the product is the matrix. A NaN or an infinity may take its whole sum."""
-    w = any_codes(name, n_in, scales, **{"quantize_input": "e8m0"} if "FP8" in kernel else {}).to("cuda")
+    rounding = {"quantize_input": "token" if scales == "far apart" else "e8m0"}
+    w = any_codes(name, n_in, scales, **rounding if "FP8" in kernel else {}).to("cuda")
     x, grad = (torch.eye(n_in, n).repeat(2, 1).to("cuda", dtype) for n in (n_in, 264))
     metadata, matrices = make_ragged_tensor_metadata(torch.tensor([n_in] * 2).cuda(), 2 * n_in), w.dequantize(dtype)
     with on_hardware(None), watching() as products:

@@ -1,8 +1,8 @@
 """The consumer for 4-bit weights times FP8 rows. As in `decoding`, the weights are the left operand, but in e4m3.
 
-A step has parts of 128 inputs. In a part, an output's codes become e4m3 numbers exactly, and leave one factor. That and
-the rows' scales multiply the part's product in float32. If one factor cannot serve the four blocks of some part, each
-block of the tile gets a pass of its own.
+A step has two parts of 128 inputs, whose codes become e4m3 numbers exactly, and leave a factor for each output. The
+tensor cores keep few bits of a sum, so it is scaled and added in float32 after each step, or after each part if the
+scales change there. Where an output's blocks lie too far apart for one factor, a step may take several passes.
 """
 
 from triton.experimental import gluon
@@ -25,56 +25,97 @@ def _as_e4m3(register):
 
 
 @gluon.jit
-def _load_scales(w, RowScales, tile, rows, number, P: gl.constexpr):
-    """Those of both sides and of the rows, for part `number` of the sum. Past the last, that one stands in."""
-    number = gl.minimum(number, (P.n_in - 1) // 128)
-    stored = [byte_decoder(P.format).load(w, tile.expert, rows[i], number, P) for i in (0, 1)]
-    return stored, gl.load(RowScales + number) if P.row_scales > 1 else number
+def _any(left, right):
+    """Among the consumer's threads."""
+    return gl.max((left | right).to(gl.int32).reshape([left.numel]), 0) > 0
 
 
 @gluon.jit
-def _decode(words, stored, rows, own, n_passes, MMA: gl.constexpr, P: gl.constexpr):
-    """The left operand, and the factors of its sums."""
-    sides = [byte_decoder(P.format).decode(words[i], stored[i], rows[i], own, n_passes) for i in (0, 1)]
-    codes = [concatenate([_as_e4m3(register) for register in sides[i][0]], 0, 8) for i in (0, 1)]
-    left = gl.convert_layout(join_sides(codes[0], codes[1], P), gl.DotOperandLayout(0, MMA, 4), True)
-    factors = join_sides(sides[0][1].reshape([P.box, 1]), sides[1][1].reshape([P.box, 1]), P)
-    return left, gl.convert_layout(factors, MMA, True)
+def _next_pass(words, stored, ceilings, P: gl.constexpr):
+    """Its words and bases, the ceilings for the one after it, and whether it ends the step."""
+    left, right = [byte_decoder(P.format).window(words[i], stored[i], ceilings[i]) for i in (0, 1)]
+    is_done = not _any(left[3], right[3])
+    return (left[0], right[0]), (left[1], right[1]), [gl.where(is_done, 256, its[2]) for its in (left, right)], is_done
+
+
+@gluon.jit
+def _decode(words, stored, rows, bases, PART: gl.constexpr, MMA: gl.constexpr, P: gl.constexpr):
+    """The left operand."""
+    sides = [byte_decoder(P.format).decode(words[i], stored[i], rows[i], bases[i], PART) for i in (0, 1)]
+    codes = [concatenate([_as_e4m3(register) for register in side], 0, 8) for side in sides]
+    return gl.convert_layout(join_sides(codes[0], codes[1], P), gl.DotOperandLayout(0, MMA, 4), True)
+
+
+@gluon.jit
+def _factors(stored, bases, PART: gl.constexpr, MMA: gl.constexpr, P: gl.constexpr):
+    """Those of the sums, `[outputs, 1]`."""
+    sides = [byte_decoder(P.format).factors(stored[i], bases[i], PART).reshape([P.box, 1]) for i in (0, 1)]
+    return gl.convert_layout(join_sides(sides[0], sides[1], P), MMA, True)
+
+
+@gluon.jit
+def _load_scales(w, RowScales, tile, rows, step, P: gl.constexpr):
+    """Those of both sides, and of the rows in both parts. Past the last part, that one stands in."""
+    stored = [byte_decoder(P.format).load(w, tile.expert, rows[i], step, P) for i in (0, 1)]
+    return stored, [gl.load(RowScales + gl.minimum(2 * step + i, P.row_scales - 1)) for i in (0, 1)]
 
 
 @gluon.jit
 def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P: gl.constexpr, M: gl.constexpr):
     gl.static_assert(P.k == 256)
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, M, 32])
+    HAS_BASE: gl.constexpr = byte_decoder(P.format).survey is not None
+    BY_PART: gl.constexpr = P.row_scales > 1 or not HAS_BASE
+    # To scale each part by its outputs as well as by its rows would take two instructions for each sum.
+    DEFERS: gl.constexpr = P.row_scales > 1 and HAS_BASE
     w, rows = operands.w, [outs[:, None, None] for outs in side_rows(tile, ME, P)]
     lanes = gl.minimum(gl.arange(0, M, gl.BlockedLayout([1], [32], [4], [0])), tile.height - 1)
     RowScales = operands.row_scales + (tile.start + lanes).to(gl.int64) * P.row_scales
-    row_scales, n_passes = gl.load(RowScales), byte_decoder(P.format).count_passes(w, tile.expert, rows, P)
+    step, bases = gl.to_tensor(0), rows
+    coming, whole_rows = _load_scales(w, RowScales, tile, rows, step, P), gl.load(RowScales)
+    if HAS_BASE:
+        left_base, left_fails = byte_decoder(P.format).survey(w, tile.expert, rows[0], P)
+        right_base, right_fails = byte_decoder(P.format).survey(w, tile.expert, rows[1], P)
+        bases, is_wide = (left_base, right_base), _any(left_fails, right_fails)
+        ceilings = gl.full_like(left_base, 256), gl.full_like(right_base, 256)
     total, product = gl.zeros([2 * P.box, M], gl.float32, MMA), gl.zeros([2 * P.box, M], gl.float32, MMA)
     # One loop for steps and passes. Out of an inner one the compiler would hoist more than the registers hold.
-    for turn in range(P.steps * n_passes):
-        step, own = gl.where(n_passes == 1, turn, turn >> 2), turn & (n_passes - 1)
-        scales = [_load_scales(w, RowScales, tile, rows, 2 * step + i, P) for i in (0, 1)]
+    while step < P.steps:
+        stored, row_scales = [byte_decoder(P.format).prepare(coming[0][i]) for i in (0, 1)], coming[1]
         mbarrier.wait(pipeline.full.index(at.stage), at.phase)
-        words = load_words(pipeline, at, ME, P)
-        decoded = _decode((words[0][:4], words[1][:4]), scales[0][0], rows, own, n_passes, MMA, P)
+        words, is_done = load_words(pipeline, at, ME, P), gl.to_tensor(True)
+        if HAS_BASE and is_wide:
+            words, bases, ceilings, is_done = _next_pass(words, stored, ceilings, P)
+        step += is_done.to(gl.int32)
+        coming = _load_scales(w, RowScales, tile, rows, step, P)
+        left = _decode(words, stored, rows, bases, 0, MMA, P)
         for part in gl.static_range(2):
-            left, factors = decoded
             right = pipeline.rows.index(at.stage).slice(0, M).slice(128 * part, 128, dim=1).permute([1, 0])
-            pending = warpgroup_mma(left, right, product, use_acc=False, is_async=True)
+            product = warpgroup_mma(left, right, product, use_acc=part == 1 and not BY_PART, is_async=True)
+            if part == 0 and P.row_scales > 1:  # a thread fetches one, and has room for the others only after the wait
+                shared = gl.allocate_shared_memory(gl.float32, [2, M], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+                for i in gl.static_range(2):
+                    shared.index(i).store(row_scales[i])
             if part == 0:
-                decoded = _decode((words[0][4:], words[1][4:]), scales[1][0], rows, own, n_passes, MMA, P)
+                left = _decode(words, stored, rows, bases, 1, MMA, P)
+            if part == 0 and not HAS_BASE:
                 # It has arrived. But without a branch here, ptxas would wait for the product before it decodes.
                 mbarrier.wait(pipeline.full.index(at.stage), at.phase)
-            if P.row_scales > 1:
-                factors *= gl.convert_layout(scales[part][1], gl.SliceLayout(0, MMA))[None, :]
-            product = warpgroup_mma_wait(0, deps=[pending])
-            total = warpgroup_mma_wait(0, deps=[total + product * factors])  # as in `fp8`
-        if own == n_passes - 1:
+            if part == 1 or BY_PART:
+                product, factors = warpgroup_mma_wait(0, deps=[product]), _factors(stored, bases, part, MMA, P)
+                if DEFERS and is_wide:
+                    product *= factors
+                if P.row_scales > 1:
+                    of_rows = shared.index(part).load(gl.SliceLayout(0, MMA))[None, :]
+                scales = factors if P.row_scales == 1 else of_rows if DEFERS else factors * of_rows
+                total = warpgroup_mma_wait(0, deps=[total + product * scales])  # as in `fp8`
+        if is_done:
             mbarrier.arrive(pipeline.empty.index(at.stage))
             at = advance(pipeline, at)
 
+    if DEFERS:
+        total *= gl.where(is_wide, 1.0, _factors(coming[0], bases, 0, MMA, P))
     if P.row_scales == 1:
-        total *= gl.convert_layout(row_scales, gl.SliceLayout(0, MMA))[None, :]
+        total *= gl.convert_layout(whole_rows, gl.SliceLayout(0, MMA))[None, :]
     finish_tile(outputs, buffer, gl.convert_layout(total, sum_layout(M), True), tile, operands, ME, P)
     return at

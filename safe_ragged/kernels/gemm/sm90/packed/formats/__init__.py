@@ -58,21 +58,32 @@ def decoder(name):
 
 
 class ByteDecoder(NamedTuple):
-    """From a part of 128 inputs to e4m3. `rows` are `[outputs, 1, 1]`."""
+    """From a step of two parts, each of 128 inputs, to e4m3. All are for one side, and `rows` are `[outputs, 1, 1]`.
+
+    With a `survey`, a block's scale goes into its codes, as far as it differs from the output's `base`.
+    """
 
     load: JITFunction
-    """`(w, expert, rows, part, P)`: what is stored for one side."""
-    count_passes: JITFunction
-    """`(w, expert, rows, P)`, of both sides: 1, or 4 if each block of a part needs a pass of its own."""
+    """`(w, expert, rows, step, P)`: what is stored."""
+    prepare: JITFunction
+    """`(stored)`: from that to the form that the others take."""
     decode: JITFunction
-    """`(words, stored, rows, own, n_passes)`: for pass `own`, each word's even and odd codes, and their factors."""
+    """`(words, stored, rows, base, PART)`: the even and the odd codes of each word of a part."""
+    factors: JITFunction
+    """`(stored, base, PART)`: what those lack. With a `survey` it follows from the base alone."""
+    survey: JITFunction | None = None
+    """`(w, expert, rows, P)`: each output's base, and where that fails to serve a block."""
+    window: JITFunction | None = None
+    """`(words, stored, ceiling)`: the words that one base serves, that base, the next ceiling, and where some are left."""
 
 
 @gluon.constexpr_function
 def byte_decoder(name):
     return {
-        "mxfp4": ByteDecoder(mxfp4.load_part, mxfp4.count_passes, mxfp4.decode_bytes),
-        "int4": ByteDecoder(int4.load_part, int4.count_passes, int4.decode_bytes),
+        "mxfp4": ByteDecoder(
+            mxfp4.load_step, mxfp4.exponents, mxfp4.decode_bytes, mxfp4.byte_factors, mxfp4.survey, mxfp4.window
+        ),
+        "int4": ByteDecoder(int4.load_step, int4.as_stored, int4.decode_bytes, int4.byte_factors),
     }[name]
 
 

@@ -90,13 +90,19 @@ def has_one_scale_a_part(projection: Projection) -> bool:
 
 
 @gluon.jit
-def load_part(w, expert, rows, part, P: gl.constexpr):
-    return load(w, expert, rows, 128 * part, True, P)
+def load_step(w, expert, rows, step, P: gl.constexpr):
+    """Past the last part, that one stands in."""
+    return [load(w, expert, rows, 128 * gl.minimum(2 * step + i, (P.n_in - 1) // 128), True, P) for i in (0, 1)]
 
 
 @gluon.jit
-def count_passes(w, expert, rows, P: gl.constexpr):
-    return 1
+def as_stored(stored):
+    return stored
+
+
+@gluon.jit
+def byte_factors(stored, base, PART: gl.constexpr):
+    return stored[PART][0].to(gl.float32) * 512
 
 
 # From four codes `$1`, a byte each, to e4m3's lowest numbers, which are the multiples of 2^-9. Each byte of `$2` is 128
@@ -108,10 +114,11 @@ _DIFFERENCES = gl.constexpr(
 
 
 @gluon.jit
-def decode_bytes(words, stored, rows, own, n_passes):
-    zeros = _zero_points(stored[1], rows) if len(stored) == 2 else gl.full(rows.shape, 8, gl.int32, word_layout())
+def decode_bytes(words, stored, rows, base, PART: gl.constexpr):
+    own = stored[PART]
+    zeros = _zero_points(own[1], rows) if len(own) == 2 else gl.full(rows.shape, 8, gl.int32, word_layout())
     biased, registers = [(128 + zeros) * 0x01010101, (128 - zeros) * 0x01010101], ()
     for i in gl.static_range(8):
-        operands = [(words[i // 2] >> i % 2 * 4) & 0x0F0F0F0F, biased[0], biased[1]]
+        operands = [(words[4 * PART + i // 2] >> i % 2 * 4) & 0x0F0F0F0F, biased[0], biased[1]]
         registers += (gl.inline_asm_elementwise(_DIFFERENCES, "=r,r,r,r", operands, gl.int32, True, 1),)
-    return registers, stored[0].to(gl.float32) * 512
+    return registers

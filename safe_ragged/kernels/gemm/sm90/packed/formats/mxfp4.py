@@ -10,6 +10,9 @@ from ..variant import row_pointers
 from ..words import word_layout
 from .common import e2m1_pairs, has_scales_in_parts, quad, return_part, scale_part, weight_types
 
+# e4m3 holds all codes times 2^6, and exactly so down to this many binades lower.
+_BINADES = gl.constexpr(11)
+
 
 def reads(projection: Projection, dtype: torch.dtype) -> bool:
     return has_scales_in_parts(projection)
@@ -76,45 +79,54 @@ def decode(words, factors, PART: gl.constexpr, CODES: gl.constexpr, P: gl.conste
 
 
 @gluon.jit
-def load_part(w, expert, rows, part, P: gl.constexpr):
-    """Two pairs of scales. Past the last input, the last pair stands in."""
+def load_step(w, expert, rows, step, P: gl.constexpr):
+    """Each thread of a quad has two of the eight scales. Past the last input, the last two stand in."""
     Scales = row_pointers(w.scales, expert, rows).to(gl.pointer_type(gl.uint16))
-    return gl.load(Scales + 2 * part), gl.load(Scales + gl.minimum(2 * part + 1, P.n_in // 64 - 1))
+    return gl.load(Scales + gl.minimum(4 * step + quad(), P.n_in // 64 - 1)).to(gl.int32)
 
 
 @gluon.jit
-def _exponents(stored):
-    return [(stored[i // 2].to(gl.int32) >> i % 2 * 8) & 255 for i in (0, 1, 2, 3)]
+def exponents(stored):
+    CODE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;"
+    pairs = [gl.inline_asm_elementwise(CODE, "=r,r,r", [stored, i], gl.int32, False, 1) for i in (0, 1, 2, 3)]
+    return [(pairs[i // 2] >> i % 2 * 8) & 255 for i in (0, 1, 2, 3, 4, 5, 6, 7)]
 
 
 @gluon.jit
-def _highest(e):
-    return gl.maximum(gl.maximum(e[0], e[1]), gl.maximum(e[2], e[3]))
+def survey(w, expert, rows, P: gl.constexpr):
+    """An output's base is its highest exponent."""
+    EACH: gl.constexpr = 8 if P.steps > 4 else 4
+    steps = gl.arange(0, EACH, gl.SliceLayout(0, gl.SliceLayout(2, word_layout())))[None, :][:, :, None]
+    highest = gl.zeros([P.box, 1, 4], gl.int32, word_layout())
+    lowest = highest + 255
+    for first in range(0, P.steps, EACH):
+        stored = load_step(w, expert, rows, first + steps, P)
+        highest = gl.maximum(highest, gl.max(gl.maximum(stored >> 8, stored & 255), 1, keep_dims=True))
+        lowest = gl.minimum(lowest, gl.min(gl.minimum(stored >> 8, stored & 255), 1, keep_dims=True))
+    base = gl.max(highest, 2, keep_dims=True)
+    return base, base - lowest > _BINADES
 
 
 @gluon.jit
-def _spread(stored):
-    e = _exponents(stored)
-    return _highest(e) - gl.minimum(gl.minimum(e[0], e[1]), gl.minimum(e[2], e[3]))
+def window(words, e, ceiling):
+    """Of the blocks below `ceiling`, those that the highest one's base serves."""
+    base, lowest, kept = gl.zeros_like(e[0]), e[0], ()
+    for i in gl.static_range(8):
+        base, lowest = gl.maximum(base, gl.where(e[i] < ceiling, e[i], 0)), gl.minimum(lowest, e[i])
+    for i in gl.static_range(8):
+        kept += (gl.where((e[i] < ceiling) & (e[i] >= base - _BINADES), words[i], 0),)
+    base = gl.max(base, 2, keep_dims=True)  # a quad's threads agree
+    return kept, base, base - _BINADES, lowest < base - _BINADES
 
 
 @gluon.jit
-def count_passes(w, expert, rows, P: gl.constexpr):
-    """e4m3 holds all codes times 2^6, and exactly so down to 11 binades lower. A quad's threads share the parts out."""
-    PARTS: gl.constexpr = (P.n_in + 127) // 128
-    EACH: gl.constexpr = 4 if PARTS > 8 else 2
-    own = 4 * gl.arange(0, EACH, gl.SliceLayout(0, gl.SliceLayout(2, word_layout())))[None, :][:, :, None] + quad()
-    widest = gl.zeros([P.box, EACH, 4], gl.int32, word_layout())
-    for first in range(0, PARTS, 4 * EACH):
-        for side in gl.static_range(2):
-            stored = load_part(w, expert, rows[side], gl.minimum(first + own, PARTS - 1), P)
-            widest = gl.maximum(widest, _spread(stored))
-    return gl.where(gl.max(widest.reshape([widest.numel]), 0) > 11, 4, 1)
+def byte_factors(stored, base, PART: gl.constexpr):
+    return scale_value(base.to(gl.uint8)) * 2.0**-6
 
 
-# Look the magnitudes of the word `$2` up in the table of eight bytes `$3` and `$4`. The mask `$5` can make them 0.
+# Look the magnitudes of the word `$2` up in the table of eight bytes `$3` and `$4`.
 _LOOK_UP = gl.constexpr(
-    "{ .reg .b32 codes, low, high, a, signs; and.b32 codes, $2, $5; prmt.b32 low, $3, $4, codes;"
+    "{ .reg .b32 codes, low, high, a, signs; and.b32 codes, $2, 0x77777777; prmt.b32 low, $3, $4, codes;"
     "shr.u32 codes, codes, 16; prmt.b32 high, $3, $4, codes; shl.b32 signs, $2, 4;"
     "prmt.b32 a, low, high, 0x7531; lop3.b32 $1, $2, a, 0x80808080, 0xE4;"
     "prmt.b32 a, low, high, 0x6420; lop3.b32 $0, signs, a, 0x80808080, 0xE4; }"
@@ -122,13 +134,9 @@ _LOOK_UP = gl.constexpr(
 
 
 @gluon.jit
-def decode_bytes(words, stored, rows, own, n_passes):
-    e, registers = _exponents(stored), ()
-    alone = (gl.where(own < 2, stored[0], stored[1]).to(gl.int32) >> own % 2 * 8) & 255
-    base = gl.where(n_passes == 1, _highest(e), alone)
-    low, high = 0x6C686000 - base * 0x08080800, 0x7C787470 - base * 0x08080808
-    for i in gl.static_range(4):
-        mask = gl.where((n_passes == 1) | (own == i), 0x77777777, 0)
-        operands = [words[i], low + e[i] * 0x08080800, high + e[i] * 0x08080808, mask]
-        registers += gl.inline_asm_elementwise(_LOOK_UP, "=r,=r,r,r,r,r", operands, (gl.int32,) * 2, True, 1)
-    return registers, scale_value(base.to(gl.uint8)) * 2.0**-6
+def decode_bytes(words, e, rows, base, PART: gl.constexpr):
+    low, high, registers = 0x6C686000 - base * 0x08080800, 0x7C787470 - base * 0x08080808, ()
+    for i in gl.static_range(4 * PART, 4 * PART + 4):
+        operands = [words[i], low + e[i] * 0x08080800, high + e[i] * 0x08080808]
+        registers += gl.inline_asm_elementwise(_LOOK_UP, "=r,=r,r,r,r", operands, (gl.int32,) * 2, True, 1)
+    return registers
