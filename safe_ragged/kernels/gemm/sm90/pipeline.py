@@ -48,14 +48,18 @@ class Tile(NamedTuple):
 
 
 @gluon.jit
-def make_pipeline(rows, weights, STAGES: gl.constexpr, ARRIVALS: gl.constexpr, CONSUMERS: gl.constexpr):
-    """So many of the producer's threads arrive when a stage is full."""
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    tiles = gl.allocate_shared_memory(gl.int32, [4 * STAGES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+def make_barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(STAGES):
-        mbarrier.init(full.index(i), count=ARRIVALS)
-        mbarrier.init(empty.index(i), count=CONSUMERS)
+        mbarrier.init(barriers.index(i), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def make_pipeline(rows, weights, STAGES: gl.constexpr, ARRIVALS: gl.constexpr, CONSUMERS: gl.constexpr):
+    """So many threads arrive when a stage is full."""
+    full, empty = make_barriers(STAGES, ARRIVALS), make_barriers(STAGES, CONSUMERS)
+    tiles = gl.allocate_shared_memory(gl.int32, [4 * STAGES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     fence_async_shared()
     return Pipeline(rows, weights, full, empty, tiles)
 
@@ -93,11 +97,16 @@ def publish_end(pipeline, at):
 
 
 @gluon.jit
+def read_tile(pipeline, at):
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    return Tile(*[gl.max(pipeline.tiles.index(4 * at.stage + i).load(LAYOUT), 0) for i in (0, 1, 2, 3)])
+
+
+@gluon.jit
 def await_tile(pipeline, at):
     """For a consumer: wait for a tile's first stage, and return the tile."""
     mbarrier.wait(pipeline.full.index(at.stage), at.phase)
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    return Tile(*[gl.max(pipeline.tiles.index(4 * at.stage + i).load(LAYOUT), 0) for i in (0, 1, 2, 3)])
+    return read_tile(pipeline, at)
 
 
 @gluon.jit

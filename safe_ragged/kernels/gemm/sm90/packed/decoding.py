@@ -25,6 +25,7 @@ from .epilogue import (
     update_rows,
 )
 from .formats import codes, decoder
+from .gatherer import await_stage
 from .staging import reorder
 from .variant import weight_rows
 from .words import arrange, cut_blocks, word_layout
@@ -93,9 +94,12 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
     coming = _load_scales(w, tile, rows, 0, P)
     total = gl.zeros([2 * P.box, M], gl.float32, MMA)
     for step in range(P.steps):
+        if P.gathers:
+            await_stage(pipeline, at, P)
         factors = [decoder(P.decoder).prepare_scales(coming[i], w, rows[i], codes(P.format), P) for i in (0, 1)]
         coming = _load_scales(w, tile, rows, step + 1, P)
-        mbarrier.wait(pipeline.full.index(at.stage), at.phase)
+        if not P.gathers:
+            await_stage(pipeline, at, P)
         words, pending = load_words(pipeline, at, ME, P), total
         for part in gl.static_range(P.k // 64):  # each is decoded while the one before is multiplied
             sides = [arrange(decoder(P.decoder).decode(words[i], factors[i], part, codes(P.format), P)) for i in (0, 1)]

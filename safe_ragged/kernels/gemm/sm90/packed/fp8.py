@@ -12,6 +12,7 @@ from ....formats.codes import scale_value
 from ....rounding import scale_for_e4m3
 from ..pipeline import advance, skip, store_box
 from .epilogue import activate, add_biases, add_update, rounded, update_columns, update_lanes, update_rows
+from .gatherer import await_stage
 from .variant import row_pointers, weight_rows
 
 
@@ -45,7 +46,7 @@ def _multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P
     first, second = gl.zeros([64, P.box], gl.float32, MMA), gl.zeros([64, P.box], gl.float32, MMA)
     part = gl.zeros([64, P.box], gl.float32, MMA)
     for step in range(P.steps):
-        mbarrier.wait(pipeline.full.index(at.stage), at.phase)
+        await_stage(pipeline, at, P)
         left = pipeline.rows.index(at.stage).slice(64 * ME, 64)
         right = pipeline.weights.index(2 * at.stage).permute([1, 0])
         pending = warpgroup_mma(left, right, part, use_acc=False, is_async=True)

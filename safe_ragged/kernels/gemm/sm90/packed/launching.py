@@ -16,6 +16,7 @@ from ....slots import id_scalars
 from ...kernel import Tiles
 from ...problem import Kind, Problem, Result, Rows, Staged
 from ...weights import kernel_weights
+from . import MOST_K
 from .formats import decoder_name
 from .kernel import packed_matmul_kernel
 from .producer import Blocks, Slots
@@ -59,6 +60,13 @@ def _hands_on(problem: Problem, consumer: str) -> bool:
     return not feeds.format.input_block
 
 
+def _gathers(problem: Problem, tiles: Tiles) -> bool:
+    """For short tiles, a copy of the tokens for each slot takes next to no time."""
+    if problem.kind is not Kind.SORTED or problem.gather is None or problem.sorted.row_indx is None:
+        return False
+    return tiles.m == 128 and 1 < problem.sorted.row_indx.shape[1] <= MOST_K
+
+
 def _variant(problem: Problem, tiles: Tiles, consumer: str, at_launch: int) -> Variant:
     """Each thread has `at_launch` registers, until the producer gives most of its own to the consumers."""
     projection, gate, n_in, its = problem.projection, problem.gate, problem.n_in, _CONSUMERS[consumer]
@@ -85,7 +93,7 @@ def _variant(problem: Problem, tiles: Tiles, consumer: str, at_launch: int) -> V
         # Each row count is a branch of its own. With one step they have no loop, and share their wgmma descriptors'
         # arithmetic. ptxas 12.8, which Triton 3.6 and 3.7 bring, then leaves a part of that in the wrong branch.
         least_m=max(tiles.m >> its.halvings, 8) if n_in > tiles.k else tiles.m,
-        group=tiles.group, top_k=int(problem.unsorted.expert_ids.shape[1]) if problem.kind is Kind.BY_SLOT else 0,
+        gathers=_gathers(problem, tiles), group=tiles.group, top_k=int(problem.unsorted.expert_ids.shape[1]) if problem.kind is Kind.BY_SLOT else 0,
     )  # fmt: skip
 
 
@@ -140,11 +148,13 @@ def launch_packed(problem: Problem, tiles: Tiles, consumer: str) -> Result:
         zero_rest(out, problem.sorted.slices)
     if saved is not None:  # it leaves the operator
         zero_rest(saved, problem.sorted.slices)
-    x, staged = (like, problem.x.staged) if problem.x.staged else stage(problem, _CONSUMERS[consumer].takes_e4m3)
+    in_e4m3 = _CONSUMERS[consumer].takes_e4m3
+    x, staged = (like, problem.x.staged) if problem.x.staged else stage(problem, in_e4m3, variant.gathers)
     (blocks, most_blocks), (result, *sides) = _blocks(problem, tiles.m), _outputs(out, saved, variant)
     launch(
         packed_matmul_kernel, (tiles.grid_size(most_blocks * variant.tiles_n, x), 1), result, out_scales, *sides,
         whole_descriptor(x, (tiles.m, tiles.k), _layout(x, tiles.m, tiles.k)), staged.scales,
+        *((x, problem.gather) if variant.gathers else (None, None)),
         _matrices(projection, variant), projection.linear and _matrices(projection.linear, variant),
         kernel_weights(projection, problem.addends), problem.update, blocks,
         staged.counters.select(0, 1 if problem.x.staged else 0), projection.shape[0], n_rows,

@@ -13,6 +13,7 @@ from ..pipeline import advance
 from .decoding import finish_tile, join_sides, load_words, side_rows
 from .epilogue import sum_layout
 from .formats import byte_decoder
+from .gatherer import await_stage
 from .words import concatenate
 
 
@@ -31,11 +32,18 @@ def _any(left, right):
 
 
 @gluon.jit
-def _next_pass(words, stored, ceilings, P: gl.constexpr):
-    """Its words and bases, the ceilings for the one after it, and whether it ends the step."""
-    left, right = [byte_decoder(P.format).window(words[i], stored[i], ceilings[i]) for i in (0, 1)]
-    is_done = not _any(left[3], right[3])
-    return (left[0], right[0]), (left[1], right[1]), [gl.where(is_done, 256, its[2]) for its in (left, right)], is_done
+def _by_output(left, right, MMA: gl.constexpr, P: gl.constexpr):
+    """From a number for each output of both sides to `[outputs, 1]`, as the sums have them."""
+    return gl.convert_layout(join_sides(left.reshape([P.box, 1]), right.reshape([P.box, 1]), P), MMA, True)
+
+
+@gluon.jit
+def _next_pass(words, stored, tops, ceilings, MMA: gl.constexpr, P: gl.constexpr):
+    """Its words, bases and factors, the ceilings for the one after it, and whether it ends the step."""
+    left, right = [byte_decoder(P.format).window(words[i], stored[i], tops[i], ceilings[i]) for i in (0, 1)]
+    is_done = not _any(left[4], right[4])
+    ceilings = [gl.where(is_done, 256, side[3]) for side in (left, right)]
+    return (left[0], right[0]), (left[1], right[1]), _by_output(left[2], right[2], MMA, P), ceilings, is_done
 
 
 @gluon.jit
@@ -48,9 +56,8 @@ def _decode(words, stored, rows, bases, PART: gl.constexpr, MMA: gl.constexpr, P
 
 @gluon.jit
 def _factors(stored, bases, PART: gl.constexpr, MMA: gl.constexpr, P: gl.constexpr):
-    """Those of the sums, `[outputs, 1]`."""
-    sides = [byte_decoder(P.format).factors(stored[i], bases[i], PART).reshape([P.box, 1]) for i in (0, 1)]
-    return gl.convert_layout(join_sides(sides[0], sides[1], P), MMA, True)
+    left, right = [byte_decoder(P.format).factors(stored[i], bases[i], PART) for i in (0, 1)]
+    return _by_output(left, right, MMA, P)
 
 
 @gluon.jit
@@ -66,8 +73,6 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, M, 32])
     HAS_BASE: gl.constexpr = byte_decoder(P.format).survey is not None
     BY_PART: gl.constexpr = P.row_scales > 1 or not HAS_BASE
-    # To scale each part by its outputs as well as by its rows would take two instructions for each sum.
-    DEFERS: gl.constexpr = P.row_scales > 1 and HAS_BASE
     w, rows = operands.w, [outs[:, None, None] for outs in side_rows(tile, ME, P)]
     lanes = gl.minimum(gl.arange(0, M, gl.BlockedLayout([1], [32], [4], [0])), tile.height - 1)
     RowScales = operands.row_scales + (tile.start + lanes).to(gl.int64) * P.row_scales
@@ -76,16 +81,17 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
     if HAS_BASE:
         left_base, left_fails = byte_decoder(P.format).survey(w, tile.expert, rows[0], P)
         right_base, right_fails = byte_decoder(P.format).survey(w, tile.expert, rows[1], P)
-        bases, is_wide = (left_base, right_base), _any(left_fails, right_fails)
-        ceilings = gl.full_like(left_base, 256), gl.full_like(right_base, 256)
+        tops, is_wide = (left_base, right_base), _any(left_fails, right_fails)
+        bases, ceilings = tops, (gl.full_like(left_base, 256), gl.full_like(right_base, 256))
+        factors = gl.full([2 * P.box, 1], 1, gl.float32, MMA)
     total, product = gl.zeros([2 * P.box, M], gl.float32, MMA), gl.zeros([2 * P.box, M], gl.float32, MMA)
     # One loop for steps and passes. Out of an inner one the compiler would hoist more than the registers hold.
     while step < P.steps:
         stored, row_scales = [byte_decoder(P.format).prepare(coming[0][i]) for i in (0, 1)], coming[1]
-        mbarrier.wait(pipeline.full.index(at.stage), at.phase)
+        await_stage(pipeline, at, P)
         words, is_done = load_words(pipeline, at, ME, P), gl.to_tensor(True)
         if HAS_BASE and is_wide:
-            words, bases, ceilings, is_done = _next_pass(words, stored, ceilings, P)
+            words, bases, factors, ceilings, is_done = _next_pass(words, stored, tops, ceilings, MMA, P)
         step += is_done.to(gl.int32)
         coming = _load_scales(w, RowScales, tile, rows, step, P)
         left = _decode(words, stored, rows, bases, 0, MMA, P)
@@ -102,20 +108,22 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
                 # It has arrived. But without a branch here, ptxas would wait for the product before it decodes.
                 mbarrier.wait(pipeline.full.index(at.stage), at.phase)
             if part == 1 or BY_PART:
-                product, factors = warpgroup_mma_wait(0, deps=[product]), _factors(stored, bases, part, MMA, P)
-                if DEFERS and is_wide:
-                    product *= factors
+                if not HAS_BASE:
+                    factors = _factors(stored, bases, part, MMA, P)
+                product, scales = warpgroup_mma_wait(0, deps=[product]), factors
                 if P.row_scales > 1:
+                    if HAS_BASE and is_wide:
+                        product *= factors
                     of_rows = shared.index(part).load(gl.SliceLayout(0, MMA))[None, :]
-                scales = factors if P.row_scales == 1 else of_rows if DEFERS else factors * of_rows
+                    scales = of_rows if HAS_BASE else factors * of_rows
                 total = warpgroup_mma_wait(0, deps=[total + product * scales])  # as in `fp8`
         if is_done:
             mbarrier.arrive(pipeline.empty.index(at.stage))
             at = advance(pipeline, at)
 
-    if DEFERS:
-        total *= gl.where(is_wide, 1.0, _factors(coming[0], bases, 0, MMA, P))
     if P.row_scales == 1:
         total *= gl.convert_layout(whole_rows, gl.SliceLayout(0, MMA))[None, :]
+    if HAS_BASE:
+        total *= _factors(coming[0], tops, 0, MMA, P)
     finish_tile(outputs, buffer, gl.convert_layout(total, sum_layout(M), True), tile, operands, ME, P)
     return at

@@ -89,7 +89,7 @@ def _corner(tile, step, BOX: gl.constexpr, UNITS: gl.constexpr, IS_PAIR: gl.cons
 
 @gluon.jit
 def produce(
-    X, Matrices, Linear, w, pipeline, blocks, Counter, n_experts, n_rows, P: gl.constexpr, OVERLAP: gl.constexpr
+    X, Matrices, Linear, w, pipeline, opened, blocks, Counter, n_experts, n_rows, P: gl.constexpr, OVERLAP: gl.constexpr
 ):
     n_blocks = n_rows if P.top_k else gl.load(blocks.total)
     at, number = first_cursor(True), gl.program_id(0)
@@ -103,17 +103,24 @@ def produce(
                 if step == 0:
                     publish_tile(pipeline, at, tile)
                 full = pipeline.full.index(at.stage)
-                mbarrier.expect(full, X.block_type.nbytes + 2 * P.boxes * Matrices.block_type.nbytes)
+                if P.gathers:
+                    mbarrier.arrive(opened.index(at.stage))
+                mbarrier.expect(
+                    full, (0 if P.gathers else X.block_type.nbytes) + 2 * P.boxes * Matrices.block_type.nbytes
+                )
                 for i in gl.static_range(2 * P.boxes):
                     corner = _corner(tile, step, i, Matrices.block_type.shape[-1], Linear is not None, P)
                     box = pipeline.weights.index(at.stage * (2 * P.boxes) + i)
                     tma_load(Matrices if Linear is None or i % 2 == 0 else Linear, corner, full, box)
                 if step == 0:
                     await_inputs(OVERLAP)
-                tma_load(X, [tile.start, step * P.k], full, pipeline.rows.index(at.stage))
+                if not P.gathers:
+                    tma_load(X, [tile.start, step * P.k], full, pipeline.rows.index(at.stage))
                 at = advance(pipeline, at)
         else:
             await_inputs(OVERLAP)
         number = claim_tile(Counter)
     await_inputs(OVERLAP)
     publish_end(pipeline, at)
+    if P.gathers:
+        mbarrier.arrive(opened.index(at.stage))

@@ -27,9 +27,9 @@ def stage_rows_kernel(
     Out, Scales, RowOf, Counters, X, Ids, Map, token_stride, rank_stride, map_stride, map_length, n_experts,
     row_stride, column_stride, Gather, n_sources, WIDTH: tl.constexpr, K: tl.constexpr, COPIES: tl.constexpr,
     ROWS: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, BITS: tl.constexpr, ROUNDS: tl.constexpr,
-    POWER_OF_TWO: tl.constexpr, OVERLAP: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr, ONCE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """A program reads `ROWS` of `X`, and writes `COPIES` of each. With `Scales` they are in e4m3.
+    """A program reads `ROWS` of `X`, and writes `COPIES` of each, or with `ONCE` only of its `Scales`, for e4m3.
 
     With `Ids` there is no sort: a slot's row is its own number, and `RowOf` is written. Otherwise `RowOf` tells where a
     token's copies go, or `Gather` where a row comes from. The `Counters` of this product and the next are reset.
@@ -42,7 +42,8 @@ def stage_rows_kernel(
         is_row = own < n_sources
     targets = []  # all at once, since no load may pass a store
     for j in tl.static_range(COPIES):
-        targets += [own * COPIES + j if Ids is not None or RowOf is None else tl.load(RowOf + own * COPIES + j)]
+        slot = own * COPIES + j
+        targets += [slot if Ids is not None or RowOf is None else tl.load(RowOf + slot, mask=is_row, other=-1)]
     columns = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     source, exists = own, (columns < WIDTH) & is_row
     if Gather is not None:
@@ -55,9 +56,12 @@ def stage_rows_kernel(
             values = rounded_values(values, scales, Out.dtype.element_ty, POWER_OF_TWO)
     values = reorder(values.to(Out.dtype.element_ty), BITS, 16 if Scales is None else 8)
     N_BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    if ONCE:
+        tl.store(Out + own * WIDTH + columns, values, mask=(columns < WIDTH) & is_row)
     for j in tl.static_range(COPIES):
         row, kept = targets[j].to(tl.int64), (targets[j] >= 0) & is_row
-        tl.store(Out + row * WIDTH + columns, values, mask=(columns < WIDTH) & kept)
+        if not ONCE:
+            tl.store(Out + row * WIDTH + columns, values, mask=(columns < WIDTH) & kept)
         if Scales is not None:
             tl.store(Scales + row * N_BLOCKS + blocks, scales, mask=(blocks < N_BLOCKS) & kept)
     tl.store(Counters + tl.arange(0, 2), 0, mask=(tl.program_id(0) == 0) & (tl.program_id(1) == 0))
@@ -74,11 +78,14 @@ def reset_counters_kernel(Counters, OVERLAP: tl.constexpr):
     tl.store(Counters + tl.arange(0, 2), 0)
 
 
-def stage(problem: Problem, in_e4m3: bool) -> tuple[Tensor, Staged]:
-    """Where it is known to which rows a token goes, the token is read once. A gradient is only gathered."""
+def stage(problem: Problem, in_e4m3: bool, by_token: bool) -> tuple[Tensor, Staged]:
+    """Where it is known to which rows a token goes, the token is read once. A gradient keeps its form.
+
+    `by_token` leaves a row for each token, but scales for each slot.
+    """
     x, grouping, format, width = problem.x.values, problem.grouping, problem.projection.format, int(problem.n_in)
     counters = empty(x, (2,), torch.int32)
-    if problem.transposed and problem.gather is None and suits_tma(x):
+    if problem.transposed and suits_tma(x) and (x.stride(0) == width if by_token else problem.gather is None):
         launch(reset_counters_kernel, (1, 1), counters, num_warps=1)
         return x, Staged(None, counters, None)
     ids: tuple[Tensor | int | None, ...] = (None,) * 6
@@ -87,22 +94,24 @@ def stage(problem: Problem, in_e4m3: bool) -> tuple[Tensor, Staged]:
         ids = grouping.expert_ids, grouping.expert_map, *id_scalars(grouping.expert_ids, grouping.expert_map)
         row_indx, k = empty(x, grouping.expert_ids.shape, torch.int32), grouping.expert_ids.shape[1]
         copies = k if problem.x.of_tokens else 1
+    elif by_token and not in_e4m3:
+        pass
     elif problem.x.of_tokens and grouping.row_indx is not None and grouping.row_indx.shape[1] <= MOST_K:
         row_indx, copies = grouping.row_indx, grouping.row_indx.shape[1]
     else:
         gather = problem.gather
     rounds = format.input_block > 0 and not problem.transposed
     block = power_of_two(min(format.input_block, width), 32) if rounds else 128
-    rows = empty(x, (grouping.n_rows, width), torch.float8_e4m3fn if in_e4m3 else x.dtype)
+    rows = empty(x, (x.shape[0] if by_token else grouping.n_rows, width), torch.float8_e4m3fn if in_e4m3 else x.dtype)
     scales = empty(x, (grouping.n_rows, cdiv(width, block)), torch.float32) if in_e4m3 else None
     columns = max(block, 1024)
     # With a program for each of many short rows, starting the programs would take longer than the copy.
-    height = cdiv(4096, columns) if row_indx is None and gather is None else 1
+    height = cdiv(4096, columns) if by_token or (row_indx is None and gather is None) else 1
     launch(
         stage_rows_kernel, (cdiv((x if gather is None else gather).shape[0], height), cdiv(width, columns)), rows,
         scales, row_indx, counters, x, *ids, problem.projection.shape[0], *x.stride(), gather, x.shape[0],
         WIDTH=width, K=k, COPIES=copies, ROWS=height, BLOCKS=columns // block, BLOCK=block,
         BITS=0 if problem.transposed else format.bits, ROUNDS=rounds, POWER_OF_TWO=format.input_power_of_two,
-        follows=not problem.is_first_launch, num_warps=4 if height > 1 else min(columns // 512, 16),
+        ONCE=by_token, follows=not problem.is_first_launch, num_warps=4 if height > 1 else min(columns // 512, 16),
     )  # fmt: skip
     return rows, Staged(scales, counters, row_indx if isinstance(grouping, Unsorted) else None)

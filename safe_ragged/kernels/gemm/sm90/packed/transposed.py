@@ -13,6 +13,7 @@ from ..pipeline import advance, store_box
 from .epilogue import add_update, cut_rows, sum_layout, update_columns, update_lanes, update_rows
 from .formats import codes
 from .formats.general import weigh_pair
+from .gatherer import await_stage
 from .words import concatenate
 
 
@@ -94,8 +95,8 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
     coming = [_load_scales(w, tile, column, i, P) for i in (0, 1)]
     total = gl.zeros([128, M], gl.float32, sum_layout(M))
     for step in range(P.steps):
+        await_stage(pipeline, at, P)
         stored, coming = coming, [_load_scales(w, tile, column, 2 * step + i, P) for i in (2, 3)]
-        mbarrier.wait(pipeline.full.index(at.stage), at.phase)
         pending = total
         for part in gl.static_range(2):  # the second is decoded while the first is multiplied
             outs = _outputs(2 * step + part, P)

@@ -57,6 +57,8 @@ class Variant(NamedTuple):
     producer_registers: int
     least_m: int
     """A short tile is multiplied with fewer rows than `m`, down to so many."""
+    gathers: bool
+    """Whether the rows come from the `gatherer`, and not through TMA."""
     group: int
     top_k: int
     """Without a sort, the slots of a token. It is 0 for sorted rows."""
