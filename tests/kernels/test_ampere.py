@@ -54,13 +54,14 @@ def any_bytes(name, n_in, n_out, dtype):
     if name == "int8":
         scales, zero_points = torch.randn(2, n_out, 1), stored(1, torch.int8)
         return QuantizedWeights.from_int8(stored(n_in, torch.int8), scales, zero_points=zero_points)
+    dtype = torch.float16 if name == "int4, scales in float16" else dtype
     scales, zero_points = torch.randn(2, n_out, n_in // 32).to(dtype), stored(n_in // 32, torch.int32, n_out // 8)
     scales[:, 0, 0] = torch.inf
     return QuantizedWeights.from_int4(stored(n_in // 8, torch.int32), scales, zero_points=zero_points)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "int4", "fp8", "int8"])
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "int4", "int4, scales in float16", "fp8", "int8"])
 def test_any_bytes_are_decoded_exactly(kernels, name, dtype):
     """With identity rows, the products are the last matrix. A weight that is not finite takes its whole sum."""
     w, metadata = any_bytes(name, 160, 24, dtype), make_ragged_tensor_metadata(kernels.tensor([0, 160]), 160)

@@ -34,13 +34,14 @@ def _fma(dtype):
 _INSTRUCTIONS = {
     "prmt.b32 $0, $1, $2, $3;": _prmt,
     "lop3.b32 $0, $1, $2, $3, 0xEA;": lambda a, b, c: a & b | c,
+    "mov.b32 $0, {$1, $1};": lambda a: a * 0x10001,
     "fma.rn.bf16x2 $0, $1, $2, $3;": _fma(torch.bfloat16),
     "fma.rn.f16x2 $0, $1, $2, $3;": _fma(torch.float16),
 }
 
 
 def _inline_asm(builder, code, constraints, operands, *rest):
-    result = _INSTRUCTIONS[code](*(operand.data.astype(np.uint32) for operand in operands))
+    result = _INSTRUCTIONS[code](*(its.data.view(f"u{its.data.itemsize}").astype(np.uint32) for its in operands))
     return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(result.astype(np.uint32), tl.uint32))
 
 

@@ -5,6 +5,7 @@ A decoder is `decode(w, expert, outs, is_out, first, n_ins, INS, PACKING)`. It g
 it. It returns the weights, `[OUTS, INS]` in float32, and any number where there is no weight. It runs on any GPU.
 
 A `PairDecoder` is much shorter. It needs an NVIDIA GPU, rows in 16 bits, and a kernel that loads the codes.
+Ampere's kernels and Hopper's share them.
 """
 
 from typing import NamedTuple
@@ -30,7 +31,7 @@ class PairDecoder(NamedTuple):
     factors: triton.JITFunction
     """`(scales, zeros, outs, DTYPE)`: from a block's scale and zero point, as stored or None, to a tuple for `pair`."""
     pair: triton.JITFunction
-    """`(words, factors, PAIR, DTYPE)`: weights `2 * PAIR` and `2 * PAIR + 1` of each word."""
+    """`(words, factors, PAIR, APART, DTYPE)`: two weights of each word. Only four bits can be `APART`."""
     rest: triton.JITFunction | None
     """`(w, expert, outs, first, exists, P)`: loads the float32 factor that the pairs lack, if they lack one."""
 

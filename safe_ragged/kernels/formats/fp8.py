@@ -20,5 +20,5 @@ def factors(scales, zeros, outs, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def pair(words, factors, PAIR: tl.constexpr, DTYPE: tl.constexpr):
+def pair(words, factors, PAIR: tl.constexpr, APART: tl.constexpr, DTYPE: tl.constexpr):
     return e4m3_pair(words, PAIR, DTYPE)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .codes import above_2_23
 from .packing import load_runs, load_scales, load_values, repeat
-from .pairs import and_or, integer_bits, permute, plus, times
+from .pairs import and_or, fma, integer_bits, permute, plus, times, twice
 
 
 @triton.jit
@@ -23,14 +23,23 @@ def decode(w, expert, outs, is_out, first, n_ins, INS: tl.constexpr, PACKING: tl
 
 @triton.jit
 def factors(scales, zeros, outs, DTYPE: tl.constexpr):
-    """The scale, which has `DTYPE`, and minus the zero point as `pair` makes a code."""
-    codes = 8 if zeros is None else (zeros.to(tl.uint32, bitcast=True) >> (outs % 8 * 4).to(tl.uint32)) & 15
-    scales, negative = scales.to(tl.uint16, bitcast=True).to(tl.uint32), codes | integer_bits(DTYPE) | 0x8000
-    # Of a constant pair, ptxas would keep 16 bits in the register of a scale that is still being loaded, and wait.
-    return permute(scales, negative, 0x1010), permute(scales, negative, 0x5454)
+    """The scale, minus the zero point as `pair` makes a code, and what `DTYPE` cannot hold of a scale in float16."""
+    rounded = scales if scales.dtype == DTYPE else scales.to(tl.float32).to(DTYPE)
+    if zeros is None:
+        codes = twice(rounded) * 0 + 8  # in the layout of the scales
+    else:
+        codes = (zeros.to(tl.uint32, bitcast=True) >> (outs % 8 * 4).to(tl.uint32)) & 15
+    found = twice(rounded), codes * 0x10001 + (integer_bits(DTYPE) | 0x80008000)
+    if scales.dtype != DTYPE:
+        found += (twice((scales.to(tl.float32) - rounded.to(tl.float32)).to(DTYPE)),)
+    return found
 
 
 @triton.jit
-def pair(words, factors, PAIR: tl.constexpr, DTYPE: tl.constexpr):
-    codes = and_or(permute(words, words >> 4, 0x4400 + 0x1111 * PAIR), 0x000F000F, integer_bits(DTYPE))
-    return times(plus(codes, factors[1], DTYPE), factors[0], DTYPE)
+def pair(words, factors, PAIR: tl.constexpr, APART: tl.constexpr, DTYPE: tl.constexpr):
+    moved = words >> 4 * PAIR if APART else permute(words, words >> 4, 0x4400 + 0x1111 * PAIR)
+    codes = plus(and_or(moved, 0x000F000F, integer_bits(DTYPE)), factors[1], DTYPE)
+    if len(factors) == 3:  # the rest has three bits, so its product with a code is exact
+        return fma(codes, factors[0], times(codes, factors[2], DTYPE), DTYPE)
+    else:
+        return times(codes, factors[0], DTYPE)

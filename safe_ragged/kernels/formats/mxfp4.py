@@ -28,8 +28,8 @@ def factors(scales, zeros, outs, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def pair(words, factors, PAIR: tl.constexpr, DTYPE: tl.constexpr):
-    values = times(e2m1_pair(words, PAIR, DTYPE), power_bits(bias_of(DTYPE) - 1, DTYPE), DTYPE)
+def pair(words, factors, PAIR: tl.constexpr, APART: tl.constexpr, DTYPE: tl.constexpr):
+    values = times(e2m1_pair(words, PAIR, APART, DTYPE), power_bits(bias_of(DTYPE) - 1, DTYPE), DTYPE)
     for i in tl.static_range(len(factors)):
         values = times(values, factors[i], DTYPE)
     return values

@@ -27,9 +27,9 @@ def factors(scales, zeros, outs, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def pair(words, factors, PAIR: tl.constexpr, DTYPE: tl.constexpr):
+def pair(words, factors, PAIR: tl.constexpr, APART: tl.constexpr, DTYPE: tl.constexpr):
     """A code times its scale, over 256, which is exact."""
-    return times(e2m1_pair(words, PAIR, DTYPE), factors[0], DTYPE)
+    return times(e2m1_pair(words, PAIR, APART, DTYPE), factors[0], DTYPE)
 
 
 @triton.jit

@@ -22,8 +22,8 @@ def _why_not_scales(problem: Problem) -> str | None:
     unit, block = (128 if format.bits == 8 else 32), format.block[1]
     if block < n_in and block % unit and (format.bits, block) != (4, 16):
         return f"the inputs that share a scale are neither all, nor a multiple of {unit}"
-    if format.bits == 4 and scales.element_size() > 1 and scales.dtype != problem.x.values.dtype:
-        return "the scales do not have the dtype of the rows"
+    if format.bits == 4 and scales.element_size() > 1 and scales.dtype not in (problem.x.values.dtype, torch.float16):
+        return "the scales have neither the dtype of the rows nor float16"
     return None
 
 

@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from ...formats import pair_decoder
+from ...formats.pairs import permute
 from ...stacks import start_of
 
 # Triton 3.8 renamed it.
@@ -115,11 +116,13 @@ def decode(buffer, stored, w, outs, DTYPE: gl.constexpr, P: gl.constexpr):
     """From words in shared memory and their `load_scales` to `[outputs, inputs]`, without the decoder's `rest`."""
     words = buffer.load(quad_layout(P.bits, P.warps))
     factors = pair_decoder(P.format).factors(stored[0], None if w.zero_points is None else stored[1], outs, DTYPE)
+    if len(factors) > 1 and w.zero_points is None:
+        # Of a constant pair, ptxas would keep 16 bits in the register of a scale that is still being loaded, and wait.
+        factors = (factors[0], permute(factors[0], factors[1], 0x5454)) + factors[2:]  # noqa: RUF005
     factors = [_for_each_word(factor, words.shape[1], P) for factor in factors]
     PAIR: gl.constexpr = pair_decoder(P.format).pair
+    pairs = _side_by_side(PAIR(words, factors, 0, False, DTYPE), PAIR(words, factors, 8 // P.bits, False, DTYPE))
     if P.bits == 4:
-        even = _side_by_side(PAIR(words, factors, 0, DTYPE), PAIR(words, factors, 2, DTYPE))
-        pairs = _side_by_side(even, _side_by_side(PAIR(words, factors, 1, DTYPE), PAIR(words, factors, 3, DTYPE)))
-    else:
-        pairs = _side_by_side(PAIR(words, factors, 0, DTYPE), PAIR(words, factors, 1, DTYPE))
+        odd = _side_by_side(PAIR(words, factors, 1, False, DTYPE), PAIR(words, factors, 3, False, DTYPE))
+        pairs = _side_by_side(pairs, odd)
     return _side_by_side(pairs.to(gl.uint16), (pairs >> 16).to(gl.uint16)).to(DTYPE, bitcast=True)

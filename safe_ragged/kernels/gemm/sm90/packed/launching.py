@@ -77,7 +77,7 @@ def _variant(problem: Problem, tiles: Tiles, consumer: str, at_launch: int) -> V
     n, boxes = tiles.n if pairing == "none" else side, consumers if its.has_own_boxes else 1
     producer = 24 if (consumers, tiles.occupancy) == (2, 1) else 32  # the widest tiles' consumers spill below 240
     return Variant(
-        consumer, decoder_name(projection, dtype) if consumer == "decoding" else "", packing.format,
+        consumer, "" if its.takes_e4m3 else decoder_name(projection, dtype, problem.transposed), packing.format,
         projection.format.bits, packing.block_out, packing.block_in, packing.extra_out,
         row_scales=cdiv(n_in, projection.format.input_block) if its.takes_e4m3 else 0,
         is_float16=dtype == torch.float16,
@@ -93,7 +93,8 @@ def _variant(problem: Problem, tiles: Tiles, consumer: str, at_launch: int) -> V
         # Each row count is a branch of its own. With one step they have no loop, and share their wgmma descriptors'
         # arithmetic. ptxas 12.8, which Triton 3.6 and 3.7 bring, then leaves a part of that in the wrong branch.
         least_m=max(tiles.m >> its.halvings, 8) if n_in > tiles.k else tiles.m,
-        gathers=_gathers(problem, tiles), group=tiles.group, top_k=int(problem.unsorted.expert_ids.shape[1]) if problem.kind is Kind.BY_SLOT else 0,
+        gathers=_gathers(problem, tiles), group=tiles.group,
+        top_k=int(problem.unsorted.expert_ids.shape[1]) if problem.kind is Kind.BY_SLOT else 0,
     )  # fmt: skip
 
 

@@ -9,10 +9,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
+from ....formats.pairs import permute
 from ..pipeline import advance, store_box
 from .epilogue import add_update, cut_rows, sum_layout, update_columns, update_lanes, update_rows
 from .formats import codes
 from .formats.general import weigh_pair
+from .formats.paired import decode_word, pair_factors
 from .gatherer import await_stage
 from .words import concatenate
 
@@ -58,7 +60,37 @@ def _load_scales(w, tile, first_input, part, P: gl.constexpr):
 @gluon.jit
 def _shuffle(factors, sources):
     CODE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 0x101F, -1;"
-    return [gl.inline_asm_elementwise(CODE, "=r,r,r", [its, sources], gl.float32, False, 1) for its in factors]
+    return [gl.inline_asm_elementwise(CODE, "=r,r,r", [its, sources], its.dtype, False, 1) for its in factors]
+
+
+@gluon.jit
+def _factors(stored, w, outs, P: gl.constexpr):
+    """For each 32 outputs, those of a thread's two: in the halves of pairs, or else one after the other."""
+    found = ()
+    for i in gl.static_range(0, 4, 2):
+        if P.decoder == "paired":
+            low, high = pair_factors(stored[i], outs[i], P), pair_factors(stored[i + 1], outs[i + 1], P)
+            both = ()
+            for j in gl.static_range(len(low)):
+                both += (permute(low[j], high[j], 0x5410),)
+        else:
+            both = codes(P.format).factors(stored[i], w, outs[i]) + codes(P.format).factors(
+                stored[i + 1], w, outs[i + 1]
+            )
+        found += (both,)
+    return found
+
+
+@gluon.jit
+def _decode_word(word, factors, P: gl.constexpr):
+    if P.decoder == "paired":
+        return decode_word(word, factors, P)
+    else:
+        values, weights = codes(P.format).values(word), ()
+        low, high = factors[: len(factors) // 2], factors[len(factors) // 2 :]
+        for j in gl.static_range(16 // P.bits):
+            weights += weigh_pair(values[2 * j], values[2 * j + 1], low, high, P)
+        return weights
 
 
 @gluon.jit
@@ -68,15 +100,11 @@ def _decode(box, factors, P: gl.constexpr):
     units = box.load(_box_layout(CHUNKS)).reshape([8, 4, 2, 4, CHUNKS, 8]).permute([3, 5, 1, 0, 4, 2])
     units, weights = _unstack(units.reshape([128, 16 * CHUNKS])), []
     for i in gl.static_range(8):  # a quad has outputs 8 i to 8 i + 7
-        sources = 4 * (i % 4) + gl.arange(0, 128, _threads()) % 4
-        low, high = _shuffle(factors[i // 4 * 2], sources), _shuffle(factors[i // 4 * 2 + 1], sources)
+        own = _shuffle(factors[i // 4], 4 * (i % 4) + gl.arange(0, 128, _threads()) % 4)
         for word in gl.static_range(i * CHUNKS, (i + 1) * CHUNKS):
             halves = [units[2 * word], units[2 * word + 1]]
             joined = gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", halves, gl.int32, True, 1)
-            values = codes(P.format).values(joined)
-            for j in gl.static_range(4 // CHUNKS):
-                pair = weigh_pair(values[2 * j], values[2 * j + 1], low, high, P)
-                weights += [weight.reshape([128, 1]) for weight in pair]
+            weights += [weight.reshape([128, 1]) for weight in _decode_word(joined, own, P)]
     # Warp, quad and thread; then `i`, two bits for the thread's four inputs, and the half of a pair.
     weights = concatenate(weights, 0, 64)
     return weights.reshape([4, 8, 4, 8, 2, 2, 2]).permute([4, 0, 5, 1, 3, 2, 6]).reshape([128, 64])
@@ -99,8 +127,7 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
         stored, coming = coming, [_load_scales(w, tile, column, 2 * step + i, P) for i in (2, 3)]
         pending = total
         for part in gl.static_range(2):  # the second is decoded while the first is multiplied
-            outs = _outputs(2 * step + part, P)
-            factors = [codes(P.format).factors(stored[part][i], w, outs[i]) for i in (0, 1, 2, 3)]
+            factors = _factors(stored[part], w, _outputs(2 * step + part, P), P)
             left = _decode(pipeline.weights.index(2 * at.stage + ME).slice(64 * part, 64), factors, P)
             left = gl.convert_layout(left, gl.DotOperandLayout(0, sum_layout(M), 2), True)
             right = pipeline.rows.index(at.stage).slice(0, M).slice(64 * part, 64, dim=1).permute([1, 0])

@@ -1,7 +1,8 @@
 """The formats, as Hopper's packed kernels read them. Each has a file.
 
-Every format has `Codes`, which give a weight in float32. `general` makes a `Decoder` of those. A format may also have
-a decoder of its own, which stays in 16 bits and takes half the instructions, and a `ByteDecoder` for FP8 rows.
+Every format has `Codes`, which give a weight in float32. `general` makes a `Decoder` of those. Where the scales allow,
+`paired` takes half the instructions, with the `PairDecoder` that Ampere's kernels use too. For the same pairs, a format
+may spread its scales in a way of its own. It may also have a `ByteDecoder` for FP8 rows.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from triton import JITFunction
 from triton.experimental import gluon
 
 from ......weights import Projection
-from . import common, fp8, general, int4, int8, mxfp4, nvfp4
+from . import common, fp8, general, int4, int8, mxfp4, nvfp4, paired
 
 
 class Codes(NamedTuple):
@@ -53,7 +54,7 @@ def decoder(name):
         "general": Decoder(general.load_scales, general.prepare_scales, general.decode, common.as_summed),
         "mxfp4": Decoder(mxfp4.load_scales, mxfp4.prepare_scales, mxfp4.decode, common.as_summed),
         "nvfp4": Decoder(nvfp4.load_scales, nvfp4.prepare_scales, nvfp4.decode, nvfp4.finish),
-        "int4": Decoder(general.load_scales, int4.prepare_scales, int4.decode, common.as_summed),
+        "paired": Decoder(general.load_scales, paired.prepare_scales, paired.decode, common.as_summed),
     }[name]
 
 
@@ -74,8 +75,8 @@ class ByteDecoder(NamedTuple):
     survey: JITFunction | None = None
     """`(w, expert, rows, P)`: each output's base, and where that fails to serve a block."""
     window: JITFunction | None = None
-    """`(words, stored, top, ceiling)`, with the surveyed base as `top`. Gives the words that one base serves, that base,
-    its factor over that of `top`, the next ceiling, and where blocks are left."""
+    """`(words, stored, top, ceiling)`, with the surveyed base as `top`: the words that one base serves, that base, its
+    factor over that of `top`, the next ceiling, and where blocks are left."""
 
 
 @gluon.constexpr_function
@@ -101,14 +102,20 @@ class Traits(NamedTuple):
     """So many inputs of an output cost a thread one register of scales."""
 
 
+def _has_pairs(projection: Projection, dtype: torch.dtype) -> bool:
+    reads = {"mxfp4": lambda *_: True, "int4": int4.has_pairs}.get(projection.format.name)
+    return reads is not None and reads(projection, dtype)
+
+
 TRAITS = {
     "general": Traits(lambda projection, dtype: True, general.inputs_per_scale),
     "mxfp4": Traits(mxfp4.reads, lambda projection, dtype: 256),
     "nvfp4": Traits(nvfp4.reads, lambda projection, dtype: 128),
-    "int4": Traits(int4.reads, general.inputs_per_scale),
+    "paired": Traits(_has_pairs, general.inputs_per_scale),
 }
 
 
-def decoder_name(projection: Projection, dtype: torch.dtype) -> str:
-    name = projection.format.name
-    return name if name in TRAITS and TRAITS[name].reads(projection, dtype) else "general"
+def decoder_name(projection: Projection, dtype: torch.dtype, transposed: bool = False) -> str:
+    """The fastest one that reads these matrices. A format's own is for the forward pass."""
+    names = [*([] if transposed else [projection.format.name]), "paired", "general"]
+    return next(name for name in names if name in TRAITS and TRAITS[name].reads(projection, dtype))

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from ......weights import Projection
 from .....formats.codes import scale_value
+from .....formats.pairs import e2m1_pair
 from .....runtime import is_aligned
 from ..variant import row_pointers
 from ..words import word_layout
@@ -52,27 +53,47 @@ def bytes_above_2_23(words):
 
 
 @gluon.constexpr_function
-def weight_types(is_float16, count):
-    return (gl.float16 if is_float16 else gl.bfloat16,) * count
+def row_type(is_float16):
+    return gl.float16 if is_float16 else gl.bfloat16
 
 
 @gluon.constexpr_function
-def e2m1_pairs(word, first, is_float16):
-    """PTX that puts nibbles `j` and `j + 4` of a word into `a{first + j}`, for `j` up to 3.
+def weight_types(is_float16, count):
+    return (row_type(is_float16),) * count
 
-    Sign and magnitude move to their fields, which makes a float16 2^14 times too small, or a bfloat16 2^126 times.
-    """
-    code = "{ .reg .b32 signs, rest;"
-    for j in range(2 if is_float16 else 4):
-        pair = f"a{first + j}"
-        if is_float16:  # each byte becomes the high one of a float16
-            code += f"shl.b32 signs, {word}, {4 - 4 * j}; {'shr.u32' if j else 'shl.b32'} rest, {word}, {1 + 2 * j};"
-            code += f"lop3.b32 rest, signs, rest, 0x80808080, 0xE4; and.b32 a{first + j + 2}, rest, 0x8E008E00;"
-            code += f"shl.b32 rest, rest, 8; and.b32 {pair}, rest, 0x8E008E00;"
-        else:  # one product moves both fields
-            code += f"shr.u32 rest, {word}, {j // 2 * 8}; and.b32 {pair}, rest, {0xF000F << j % 2 * 4};"
-            code += f"mul.lo.u32 {pair}, {pair}, {0x1040 >> j % 2 * 4}; and.b32 {pair}, {pair}, 0x81C081C0;"
-    return code + "}"
+
+@gluon.jit
+def halves(pair, P: gl.constexpr):
+    return gl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], weight_types(P.is_float16, 2), True, 1)
+
+
+@gluon.constexpr_function
+def _unsigned(dtype):
+    return gl.dtype(f"uint{dtype.primitive_bitwidth}")
+
+
+@gluon.jit
+def from_quad(value, THREAD: gl.constexpr):
+    """What that thread of the quad holds."""
+    BITS: gl.constexpr = _unsigned(value.dtype)
+    operands = [value.to(BITS, bitcast=True).to(gl.uint32), THREAD]
+    moved = gl.inline_asm_elementwise(
+        "shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;", "=r,r,r", operands, gl.uint32, False, 1
+    )
+    return moved.to(BITS).to(value.dtype, bitcast=True)
+
+
+@gluon.jit
+def e2m1_part(words, PART: gl.constexpr, P: gl.constexpr):
+    """The eight `e2m1_pair`s of a part's two words."""
+    own = [words[2 * PART + i].to(gl.uint32, bitcast=True) for i in (0, 1)]
+    return [e2m1_pair(own[i // 4], i % 4, True, row_type(P.is_float16)) for i in (0, 1, 2, 3, 4, 5, 6, 7)]
+
+
+@gluon.constexpr_function
+def take_part():
+    """PTX that puts the first eight operands, after 16 results, into `a0` to `a7`."""
+    return "".join(f"mov.b32 a{i}, ${16 + i};" for i in range(8))
 
 
 @gluon.constexpr_function
@@ -89,15 +110,16 @@ def return_part():
     return "".join(f"mov.b32 {{${2 * i}, ${2 * i + 1}}}, a{i};" for i in range(8))
 
 
-@gluon.constexpr_function
-def _e2m1_values():
-    code = "{ .reg .b32 a<4>, gain; .reg .b16 low, high; mov.b32 gain, 0x74007400;" + e2m1_pairs("$8", 0, True)
-    for j in range(4):
-        code += f"mul.rn.f16x2 a{j}, a{j}, gain; mov.b32 {{low, high}}, a{j};"
-        code += f"cvt.f32.f16 ${2 * j}, low; cvt.f32.f16 ${2 * j + 1}, high;"
-    return code + "}"
+_WIDEN = gl.constexpr(
+    "{ .reg .b32 a; .reg .b16 low, high; mov.b32 a, 0x74007400; mul.rn.f16x2 a, $2, a; mov.b32 {low, high}, a;"
+    "cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
+)
 
 
 @gluon.jit
 def e2m1_values(words):
-    return gl.inline_asm_elementwise(_e2m1_values(), "=r," * 8 + "r", [words], (gl.float32,) * 8, True, 1)
+    values = ()
+    for j in gl.static_range(4):
+        pair = e2m1_pair(words.to(gl.uint32, bitcast=True), j, True, gl.float16)
+        values += gl.inline_asm_elementwise(_WIDEN, "=r,=r,r", [pair], (gl.float32,) * 2, True, 1)
+    return values

@@ -1,4 +1,4 @@
-"""int4's codes, and its decoder for scales that the rows' dtype holds in one number or two."""
+"""int4's codes, and its decoder to e4m3."""
 
 import torch
 from triton.experimental import gluon
@@ -6,9 +6,8 @@ from triton.experimental.gluon import language as gl
 
 from ......weights import Projection
 from ..variant import row_pointers
-from ..words import cut_blocks, word_layout
+from ..words import word_layout
 from . import common
-from .common import weight_types
 
 
 @gluon.jit
@@ -39,50 +38,9 @@ def values(words):
     return [v[i] - (2.0**23 + 8) for i in (0, 2, 4, 6, 1, 3, 5, 7)]
 
 
-def reads(projection: Projection, dtype: torch.dtype) -> bool:
+def has_pairs(projection: Projection, dtype: torch.dtype) -> bool:
     """GPTQ and AWQ store float16 scales whatever the model's dtype."""
     return projection.scales is not None and projection.scales.dtype in (dtype, torch.float16)
-
-
-@gluon.jit
-def prepare_scales(stored, w, rows, CODES: gl.constexpr, P: gl.constexpr):
-    DTYPE: gl.constexpr = gl.float16 if P.is_float16 else gl.bfloat16
-    if w.zero_points is not None:
-        zeros = _zero_points(stored[1], rows[:, None, None])
-    else:
-        zeros = gl.full(stored[0].shape, 8, gl.int32, word_layout())
-    zeros = (zeros | (0x6400 if P.is_float16 else 0x4300)).to(gl.int16).to(DTYPE, bitcast=True)
-    if stored[0].dtype == DTYPE:
-        found = [zeros, stored[0]]
-    else:  # what bfloat16 cannot hold of a float16 has three bits, so its product with a code is exact
-        scales = stored[0].to(gl.float32)
-        found = [zeros, scales.to(DTYPE), (scales - scales.to(DTYPE).to(gl.float32)).to(DTYPE)]
-    return [cut_blocks(its) for its in found]
-
-
-@gluon.constexpr_function
-def _code(is_float16, has_rest):
-    """A nibble in the low bits of 128, or in float16 of 1,024, adds to that number. So does the zero point, `$9`."""
-    kind, bits = ("f16x2", 0x64006400) if is_float16 else ("bf16x2", 0x43004300)
-    code = "{ .reg .b32 a, b, zero, scale, rest; mov.b32 zero, {$9, $9}; mov.b32 scale, {$10, $10};"
-    code += "mov.b32 rest, {$11, $11};" if has_rest else ""
-    scaled = f"mul.rn.{kind} b, a, rest; fma.rn.{kind} a, a, scale, b;" if has_rest else f"mul.rn.{kind} a, a, scale;"
-    for j in range(4):
-        code += f"shr.u32 a, $8, {4 * j}; lop3.b32 a, a, 0xF000F, {bits}, 0xEA; sub.rn.{kind} a, a, zero;"
-        code += f"{scaled} mov.b32 {{${2 * j}, ${2 * j + 1}}}, a;"
-    return code + "}"
-
-
-@gluon.jit
-def decode(words, factors, PART: gl.constexpr, CODES: gl.constexpr, P: gl.constexpr):
-    CODE: gl.constexpr = _code(P.is_float16, len(factors) == 3)
-    REGISTERS: gl.constexpr = "=h," * 8 + "r" + ",h" * len(factors)
-    weights = ()
-    for word in gl.static_range(2 * PART, 2 * PART + 2):
-        own = [runs[word * len(runs) // len(words)] for runs in factors]
-        operands = [words[word]] + own  # noqa: RUF005
-        weights += gl.inline_asm_elementwise(CODE, REGISTERS, operands, weight_types(P.is_float16, 8), True, 1)
-    return weights
 
 
 def has_one_scale_a_part(projection: Projection) -> bool:

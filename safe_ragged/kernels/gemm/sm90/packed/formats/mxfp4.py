@@ -8,7 +8,7 @@ from ......weights import Projection
 from .....formats.codes import scale_value
 from ..variant import row_pointers
 from ..words import word_layout
-from .common import e2m1_pairs, has_scales_in_parts, quad, return_part, scale_part, weight_types
+from .common import e2m1_part, from_quad, has_scales_in_parts, quad, return_part, scale_part, take_part, weight_types
 
 # e4m3 holds all codes times 2^6, and exactly so down to this many binades lower.
 _BINADES = gl.constexpr(11)
@@ -62,20 +62,18 @@ def _scale_large(is_float16):
 
 @gluon.constexpr_function
 def _code(thread, is_float16):
-    """From two words and the results of `_prepare` to 16 values. Their scales are those of `thread` in the quad."""
-    code = f"{{ .reg .b32 a<8>, usual, pair; .reg .pred p; shfl.sync.idx.b32 usual, $19, {thread}, 0x1C1F, -1;"
-    code += e2m1_pairs("$16", 0, is_float16) + e2m1_pairs("$17", 4, is_float16)
-    code += f"setp.eq.u32 p, $20, 0; @p bra.uni done; shfl.sync.idx.b32 pair, $18, {thread}, 0x1C1F, -1;"
+    """From a part's pairs and the results of `_prepare` to 16 values, with the scales of that `thread` of the quad."""
+    code = f"{{ .reg .b32 a<8>, usual, pair; .reg .pred p; shfl.sync.idx.b32 usual, $25, {thread}, 0x1C1F, -1;"
+    code += take_part() + f"setp.eq.u32 p, $26, 0; @p bra.uni done; shfl.sync.idx.b32 pair, $24, {thread}, 0x1C1F, -1;"
     return code + _scale_large(is_float16) + "done: mov.b32 pair, usual;" + scale_part(is_float16) + return_part() + "}"
 
 
 @gluon.jit
 def decode(words, factors, PART: gl.constexpr, CODES: gl.constexpr, P: gl.constexpr):
-    exponents, usual, has_large = factors
-    operands = [words[2 * PART], words[2 * PART + 1], exponents, usual, has_large]
+    operands = e2m1_part(words, PART, P) + factors
     TYPES: gl.constexpr = weight_types(P.is_float16, 16)
     CODE: gl.constexpr = _code(PART, P.is_float16)
-    return gl.inline_asm_elementwise(CODE, "=h," * 16 + "r,r,r,r,r", operands, TYPES, False, 1)
+    return gl.inline_asm_elementwise(CODE, "=h," * 16 + "r," * 10 + "r", operands, TYPES, False, 1)
 
 
 @gluon.jit
@@ -87,8 +85,7 @@ def load_step(w, expert, rows, step, P: gl.constexpr):
 
 @gluon.jit
 def exponents(stored):
-    CODE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;"
-    pairs = [gl.inline_asm_elementwise(CODE, "=r,r,r", [stored, i], gl.int32, False, 1) for i in (0, 1, 2, 3)]
+    pairs = [from_quad(stored, i) for i in (0, 1, 2, 3)]
     return [(pairs[i // 2] >> i % 2 * 8) & 255 for i in (0, 1, 2, 3, 4, 5, 6, 7)]
 
 

@@ -9,7 +9,7 @@ from .....formats.codes import e4m3_values
 from ..variant import row_pointers
 from ..words import cut_blocks, word_layout
 from . import common
-from .common import e2m1_pairs, quad, return_part, scale_part, weight_types
+from .common import e2m1_part, quad, return_part, scale_part, take_part, weight_types
 
 
 @gluon.jit
@@ -60,17 +60,16 @@ def prepare_scales(stored, w, rows, CODES: gl.constexpr, P: gl.constexpr):
 
 @gluon.constexpr_function
 def _code(thread, is_float16):
-    code = f"{{ .reg .b32 a<8>, pair; shfl.sync.idx.b32 pair, $18, {thread}, 0x1E1F, -1;"
-    code += e2m1_pairs("$16", 0, is_float16) + e2m1_pairs("$17", 4, is_float16)
-    return code + scale_part(is_float16) + return_part() + "}"
+    code = f"{{ .reg .b32 a<8>, pair; shfl.sync.idx.b32 pair, $24, {thread}, 0x1E1F, -1;"
+    return code + take_part() + scale_part(is_float16) + return_part() + "}"
 
 
 @gluon.jit
 def decode(words, factors, PART: gl.constexpr, CODES: gl.constexpr, P: gl.constexpr):
-    operands = [words[2 * PART], words[2 * PART + 1], factors[PART // 2]]
+    operands = e2m1_part(words, PART, P) + (factors[PART // 2],)  # noqa: RUF005
     TYPES: gl.constexpr = weight_types(P.is_float16, 16)
     CODE: gl.constexpr = _code(PART % 2, P.is_float16)
-    return gl.inline_asm_elementwise(CODE, "=h," * 16 + "r,r,r", operands, TYPES, False, 1)
+    return gl.inline_asm_elementwise(CODE, "=h," * 16 + "r," * 8 + "r", operands, TYPES, False, 1)
 
 
 @gluon.jit
