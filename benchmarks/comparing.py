@@ -92,7 +92,7 @@ def _time(heat):
 
 
 def run_heats(heats, workers):
-    """Yield each heat with its entries' times, and the time to read one bit of each weight that was hit.
+    """Yield each heat's times by entry, and the time to read one bit of each weight that was hit.
 
     An entry that fails is left out, and its error is printed.
     """
@@ -110,7 +110,7 @@ def run_heats(heats, workers):
     for heat in heats:
         entries = tuple(entry for entry in heat.entries if heat._replace(entries=(entry,)) in passed)
         outcome = workers.run(functools.partial(_time, heat._replace(entries=entries))) if entries else None
-        yield heat, *(({}, None) if outcome is None or _complain(heat, outcome) else outcome.result)
+        yield ({}, None) if outcome is None or _complain(heat, outcome) else outcome.result
 
 
 def _complain(heat, outcome):

@@ -70,11 +70,11 @@ def _parser():
 
 def measure(arguments, capability, workers):
     layers, peers = [targets.NAMED_LAYERS[name] for name in arguments.layers], ["Marlin"] if arguments.peers else []
-    for name in arguments.targets or TARGETS:
-        heats = targets.plan(TARGETS[name], peers, arguments.formats, layers, arguments.tokens)
-        for row in targets.measure(name, heats, workers):
-            report.print_row({"As": f"sm_{capability}"} | row)
-            yield row
+    chosen = arguments.formats, layers, arguments.tokens
+    plans = {name: targets.plan(TARGETS[name], peers, *chosen) for name in arguments.targets or TARGETS}
+    for row in targets.measure(plans, workers):
+        report.print_row({"As": f"sm_{capability}"} | row)
+        yield row
 
 
 def verdicts(capability, rows):

@@ -61,9 +61,12 @@ def figures(ours, beside, times):
     return row | {"Without": ", ".join(dict.fromkeys(lacking)) if fastest else ""}
 
 
-def measure(name, heats, workers):
-    for heat, times, bit_us in run_heats(list(heats), workers):
-        for format, variation, ours, beside in heats[heat]:
+def measure(plans, workers):
+    """`plans` has each target's `plan` by its name. All are compiled at once, which keeps the cores busy."""
+    named = [(name, heat, rows) for name, heats in plans.items() for heat, rows in heats.items()]
+    results = run_heats([heat for _, heat, _ in named], workers)
+    for (name, heat, rows), (times, bit_us) in zip(named, results, strict=True):
+        for format, variation, ours, beside in rows:
             row = dict(zip(LABELS, (name, format, variation, heat.layer.name, heat.n_tokens), strict=True))
             up, down = (FORMATS[its].bits for its in formats_of(format, variation))
             bits = ((1 if variation == "relu2" else 2) * up + down) / 3
@@ -151,16 +154,15 @@ def _parser():
 def _run(arguments):
     peers = [who for who in MODULES if arguments.peers and who not in arguments.without]
     layers, machine, rows = [NAMED_LAYERS[name] for name in arguments.layers], report.machine(), []
+    chosen = arguments.formats, layers, arguments.tokens, arguments.variations, arguments.without
+    plans = {name: plan(TARGETS[name], peers, *chosen) for name in arguments.targets or TARGETS}
     with contextlib.closing(Workers(arguments.jobs, arguments.patience)) as workers:
-        for name in arguments.targets or TARGETS:
-            chosen = arguments.formats, layers, arguments.tokens, arguments.variations, arguments.without
-            heats = plan(TARGETS[name], peers, *chosen)
-            for row in measure(name, heats, workers):
-                report.print_row(row)
-                rows.append(row | {"Machine": machine})
-                if arguments.json:
-                    with arguments.json.open("a") as file:
-                        print(json.dumps(rows[-1]), file=file)
+        for row in measure(plans, workers):
+            report.print_row(row)
+            rows.append(row | {"Machine": machine})
+            if arguments.json:
+                with arguments.json.open("a") as file:
+                    print(json.dumps(rows[-1]), file=file)
     return rows
 
 

@@ -41,7 +41,7 @@ def _on_the_cpu(monkeypatch):
 
 def rows_of(name, peers=(), formats=()):
     heats = targets.plan(TARGETS[name], peers, formats, [SMALL], [5])
-    return list(targets.measure(name, heats, IN_THIS_PROCESS))
+    return list(targets.measure({name: heats}, IN_THIS_PROCESS))
 
 
 @pytest.mark.parametrize("name", TARGETS)

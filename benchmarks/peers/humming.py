@@ -57,9 +57,8 @@ def build(layer, format, padding, gemm_type):
 
     @functools.cache
     def tuning(projection, n_rows):
-        """vLLM passes the whole list, which would compile every entry."""
-        configs = get_heuristics_config(projection.humming_config, gemm_type=gemm_type)
-        config = next(config for low, high, config in configs if low < n_rows <= high)
+        """vLLM passes the choices for all row counts, which take seconds to list, and would each be compiled."""
+        config = get_heuristics_config(projection.humming_config, n_rows, gemm_type=gemm_type)
         return config["block_shape"][0], json.dumps(config)
 
     def matmul(projection, rows, n_slots, processing, **order):
