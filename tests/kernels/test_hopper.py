@@ -129,7 +129,8 @@ def any_codes(name, n_in, scales, **options):
     elif scales == "far apart":  # the first 128 outputs fit one base, and the others need up to eight
         steps = torch.randint(12, shape) * torch.where(torch.arange(264)[:, None] >= 128, 9, 1)
         scales = (130 - steps).byte()
-    elif scales == "e4m3":
+    elif name == "nvfp4":
+        factors = torch.randn(2, 1 if "one" in scales else 3).half().float()
         scales = random_bytes(*shape)
         scales[0] &= 0xFE
     else:
@@ -137,7 +138,7 @@ def any_codes(name, n_in, scales, **options):
     if name == "mxfp4":
         return QuantizedWeights.from_mxfp4(codes, scales, **options)
     if name == "nvfp4":
-        return QuantizedWeights.from_nvfp4(codes, scales.view(torch.float8_e4m3fn), torch.randn(2, 3).half().float())
+        return QuantizedWeights.from_nvfp4(codes, scales.view(torch.float8_e4m3fn), factors)
     if name == "int4":
         zero_points = random_bytes(2, 33, shape[2], dtype=torch.int32)
         return QuantizedWeights.from_int4(codes.view(torch.int32), scales, zero_points=zero_points, **options)
@@ -159,6 +160,7 @@ def any_codes(name, n_in, scales, **options):
         ("mxfp4", 320, "e8m0", torch.bfloat16, "4-bit by FP8"),
         ("mxfp4", 576, "far apart", torch.bfloat16, "4-bit by FP8"),
         ("nvfp4", 320, "e4m3", torch.bfloat16, "transposed"),
+        ("nvfp4", 320, "e4m3, one factor", torch.float16, "transposed"),
         ("nvfp4", 320, "e4m3", torch.float16, "decoding"),
         ("nvfp4", 288, "e4m3", torch.bfloat16, "decoding"),
         ("int4", 288, torch.bfloat16, torch.bfloat16, "transposed"),
@@ -186,6 +188,20 @@ def test_every_code_and_scale_is_decoded_exactly(name, n_in, scales, dtype, kern
         is_finite = expected.isfinite().all(1, keepdim=True).expand_as(got)
         torch.testing.assert_close(got.where(is_finite, 0), expected.where(is_finite, 0), rtol=0, atol=0)
         assert not got[~expected.isfinite()].isfinite().any()
+
+
+@pytest.mark.hopper
+def test_the_gradient_through_nvfp4_halves_with_any_two_factors():
+    factors = torch.tensor([[1, 0.01], [-0.03, 2], [0, 1], [1, 0], [0, 0], [1e-30, 1e5], [1e5, 1e-30], [1e-30, 3e-30]])
+    w = quantize(torch.randn(8, 64, 512), "nvfp4")
+    w = QuantizedWeights.from_nvfp4(w.values, w.scales, factors).to("cuda")
+    x, grad = (torch.randn(8 * 20, n).to("cuda", torch.bfloat16) for n in (64, 512))
+    with on_hardware(None), watching() as products:
+        out = ragged_matmul(x.requires_grad_(), w, make_ragged_tensor_metadata(torch.full((8,), 20).cuda(), len(x)))
+        got = torch.autograd.grad(out, x, grad)[0].view(8, 20, 64).double()
+    expected = grad.view(8, 20, 512).double() @ w.dequantize(torch.float32).double().mT
+    assert products[-1].kernel == "Hopper transposed"
+    assert ((got - expected).norm(dim=2) <= 2**-8 * expected.norm(dim=2)).all()
 
 
 @pytest.mark.hopper

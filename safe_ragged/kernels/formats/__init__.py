@@ -31,7 +31,7 @@ class PairDecoder(NamedTuple):
     factors: triton.JITFunction
     """`(scales, zeros, outs, DTYPE)`: from a block's scale and zero point, as stored or None, to a tuple for `pair`."""
     pair: triton.JITFunction
-    """`(words, factors, PAIR, APART, DTYPE)`: two weights of each word. Only four bits can be `APART`."""
+    """`(words, factors, PAIR, APART, DTYPE)`: two weights of each word."""
     rest: triton.JITFunction | None
     """`(w, expert, outs, first, exists, P)`: loads the float32 factor that the pairs lack, if they lack one."""
 

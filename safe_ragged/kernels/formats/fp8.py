@@ -21,4 +21,5 @@ def factors(scales, zeros, outs, DTYPE: tl.constexpr):
 
 @triton.jit
 def pair(words, factors, PAIR: tl.constexpr, APART: tl.constexpr, DTYPE: tl.constexpr):
+    tl.static_assert(not APART)
     return e4m3_pair(words, PAIR, DTYPE)

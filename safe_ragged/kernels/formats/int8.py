@@ -32,7 +32,7 @@ def factors(scales, zeros, outs, DTYPE: tl.constexpr):
 @triton.jit
 def pair(words, factors, PAIR: tl.constexpr, APART: tl.constexpr, DTYPE: tl.constexpr):
     """bfloat16 has room for only the low seven bits, so the sign bit goes into the number that is subtracted."""
-    codes = permute(words, words, 0x1100 + 0x2222 * PAIR)
+    codes = words >> 8 * PAIR if APART else permute(words, words, 0x1100 + 0x2222 * PAIR)
     low = and_or(codes, 0x007F007F, integer_bits(DTYPE))
     values = plus(low, and_or(codes, 0x00800080, integer_bits(DTYPE) | 0x80008000), DTYPE)
     if len(factors) > 0:

@@ -61,6 +61,8 @@ def _why_not(problem: Problem) -> str | None:
         return "it has no LoRA"
     if n_tokens > 64 or k > 16:
         return "there are more than 64 tokens, or k is above 16"
+    if n_tokens > 32 and problem.gate is None and problem.n_in < 512 and problem.projection.shape[0] >= 8 * k:
+        return "each program's search of the ids would take longer than its short sum"
     if problem.projection.shape[0] > 4 * n_tokens * k:
         return "most experts are idle"
     if problem.invariant and problem.projection.scales is not None:

@@ -12,7 +12,7 @@ from ..sm90 import why_not_package
 from . import tiling
 
 # In an average slice. Beyond it, `unpacking` decodes each weight once, and not once for each tile.
-MOST_ROWS = 384
+MOST_ROWS, MOST_TRANSPOSED_ROWS = 1024, 384
 
 
 def _why_not_scales(problem: Problem) -> str | None:
@@ -54,8 +54,9 @@ def _why_not_either(problem: Problem) -> str | None:
         return "its order of sums is not that of the other kernels"
     if projection.shape[1] % 32 or problem.n_in % 8:
         return "the inputs are no multiple of 32, or the sum's length of 8"
-    if problem.kind is Kind.SORTED and problem.grouping.n_rows >= MOST_ROWS * projection.shape[0]:
-        return f"an average slice has {MOST_ROWS} rows or more"
+    most = MOST_TRANSPOSED_ROWS if problem.transposed else MOST_ROWS
+    if problem.kind is Kind.SORTED and problem.grouping.n_rows >= most * projection.shape[0]:
+        return f"an average slice has {most} rows or more"
     if problem.grouping.n_rows > 2**20:  # an entry of the schedule has 16 bits for its block
         return "there are more than 2^20 rows"
     if problem.update is not None and problem.update.rows.dtype != x.dtype:

@@ -17,7 +17,7 @@ from ...kernel import Tiles
 from ...problem import Kind, Problem, Result, Rows, Staged
 from ...weights import kernel_weights
 from . import MOST_K
-from .formats import decoder_name
+from .formats import decoder_name, transposed_decoder_name
 from .kernel import packed_matmul_kernel
 from .producer import Blocks, Slots
 from .staging import stage
@@ -61,10 +61,10 @@ def _hands_on(problem: Problem, consumer: str) -> bool:
 
 
 def _gathers(problem: Problem, tiles: Tiles) -> bool:
-    """For short tiles, a copy of the tokens for each slot takes next to no time."""
+    """Gathering slows a product by about 4%. Beside short tiles or wide matrices, a copy for each slot costs less."""
     if problem.kind is not Kind.SORTED or problem.gather is None or problem.sorted.row_indx is None:
         return False
-    return tiles.m == 128 and 1 < problem.sorted.row_indx.shape[1] <= MOST_K
+    return tiles.m == 128 and problem.width <= 3072 and 1 < problem.sorted.row_indx.shape[1] <= MOST_K
 
 
 def _variant(problem: Problem, tiles: Tiles, consumer: str, at_launch: int) -> Variant:
@@ -76,8 +76,9 @@ def _variant(problem: Problem, tiles: Tiles, consumer: str, at_launch: int) -> V
     consumers, side, pairing = tiles.warps // 4, tiles.n // 2, pairing_of(gate)
     n, boxes = tiles.n if pairing == "none" else side, consumers if its.has_own_boxes else 1
     producer = 24 if (consumers, tiles.occupancy) == (2, 1) else 32  # the widest tiles' consumers spill below 240
+    name_of = transposed_decoder_name if problem.transposed else decoder_name
     return Variant(
-        consumer, "" if its.takes_e4m3 else decoder_name(projection, dtype, problem.transposed), packing.format,
+        consumer, "" if its.takes_e4m3 else name_of(projection, dtype), packing.format,
         projection.format.bits, packing.block_out, packing.block_in, packing.extra_out,
         row_scales=cdiv(n_in, projection.format.input_block) if its.takes_e4m3 else 0,
         is_float16=dtype == torch.float16,

@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
+from ....formats import pair_decoder
 from ....formats.pairs import permute
 from ..pipeline import advance, store_box
 from .epilogue import add_update, cut_rows, sum_layout, update_columns, update_lanes, update_rows
@@ -118,13 +119,33 @@ def _operand_inputs(lanes, P: gl.constexpr):
 
 
 @gluon.jit
+def _rebase(total, stored, unit, rest):
+    """The sums count in a `unit`, the rest that their weights lack. A step with another rest changes it.
+
+    The sums would overflow for a rest that is next to nothing beside it, so such a step's weights become 0.
+    """
+    if gl.abs(rest) <= gl.abs(unit) * 2.0**-40:
+        stored = [[(gl.zeros_like(own[0]), own[1]) for own in part] for part in stored]
+    elif rest != unit:
+        total, unit = total * (unit / rest), rest
+    return total, stored, unit
+
+
+@gluon.jit
 def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P: gl.constexpr, M: gl.constexpr):
     w, column = operands.w, tile.column + 128 * ME
     coming = [_load_scales(w, tile, column, i, P) for i in (0, 1)]
     total = gl.zeros([128, M], gl.float32, sum_layout(M))
+    REST: gl.constexpr = pair_decoder(P.format).rest if P.decoder == "paired" else None
+    if REST is not None:
+        unit = REST(w, tile.expert, gl.to_tensor(0), 0, True, P)
+        rest = unit
     for step in range(P.steps):
         await_stage(pipeline, at, P)
         stored, coming = coming, [_load_scales(w, tile, column, 2 * step + i, P) for i in (2, 3)]
+        if REST is not None and P.extra_out < P.n_in:
+            total, stored, unit = _rebase(total, stored, unit, rest)
+            rest = REST(w, tile.expert, gl.minimum((step + 1) * P.k, P.n_in - 1), 0, True, P)
         pending = total
         for part in gl.static_range(2):  # the second is decoded while the first is multiplied
             factors = _factors(stored[part], w, _outputs(2 * step + part, P), P)
@@ -136,6 +157,8 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
         mbarrier.arrive(pipeline.empty.index(at.stage))
         at = advance(pipeline, at)
 
+    if REST is not None:
+        total *= unit
     if operands.update is not None:
         down, across = update_lanes(128, M)
         columns = update_columns(operands.update, tile, gl.minimum(column + _operand_inputs(down, P), P.n_out - 1), P)

@@ -54,7 +54,7 @@ def decoder(name):
         "general": Decoder(general.load_scales, general.prepare_scales, general.decode, common.as_summed),
         "mxfp4": Decoder(mxfp4.load_scales, mxfp4.prepare_scales, mxfp4.decode, common.as_summed),
         "nvfp4": Decoder(nvfp4.load_scales, nvfp4.prepare_scales, nvfp4.decode, nvfp4.finish),
-        "paired": Decoder(general.load_scales, paired.prepare_scales, paired.decode, common.as_summed),
+        "paired": Decoder(general.load_scales, paired.prepare_scales, paired.decode, paired.finish),
     }[name]
 
 
@@ -103,8 +103,9 @@ class Traits(NamedTuple):
 
 
 def _has_pairs(projection: Projection, dtype: torch.dtype) -> bool:
-    reads = {"mxfp4": lambda *_: True, "int4": int4.has_pairs}.get(projection.format.name)
-    return reads is not None and reads(projection, dtype)
+    """FP8's pairs are no quicker than its `Codes`."""
+    table = {"mxfp4": lambda *_: True, "nvfp4": lambda *_: True, "int4": int4.has_pairs, "int8": int8.has_pairs}
+    return projection.format.name in table and table[projection.format.name](projection, dtype)
 
 
 TRAITS = {
@@ -115,7 +116,14 @@ TRAITS = {
 }
 
 
-def decoder_name(projection: Projection, dtype: torch.dtype, transposed: bool = False) -> str:
-    """The fastest one that reads these matrices. A format's own is for the forward pass."""
-    names = [*([] if transposed else [projection.format.name]), "paired", "general"]
+def decoder_name(projection: Projection, dtype: torch.dtype) -> str:
+    """The fastest one that reads these matrices."""
+    names = projection.format.name, "paired", "general"
     return next(name for name in names if name in TRAITS and TRAITS[name].reads(projection, dtype))
+
+
+def transposed_decoder_name(projection: Projection, dtype: torch.dtype) -> str:
+    """There a pair's rest must hold for the 128 outputs of a step. With 8 bits, each output has its own."""
+    sharing = projection.format.extra_outputs(projection.values, projection.extra)
+    holds = projection.format.bits == 4 and (sharing % 128 == 0 or sharing >= projection.shape[2])
+    return "paired" if holds and _has_pairs(projection, dtype) else "general"

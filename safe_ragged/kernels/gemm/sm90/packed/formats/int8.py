@@ -1,10 +1,16 @@
 """int8's codes."""
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ......weights import Projection
 from ..variant import row_pointers
 from . import common
+
+
+def has_pairs(projection: Projection, dtype: torch.dtype) -> bool:
+    return projection.format.block[1] >= projection.shape[1]
 
 
 @gluon.jit

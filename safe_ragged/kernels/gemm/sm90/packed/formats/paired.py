@@ -1,4 +1,4 @@
-"""The decoder that stays in 16 bits, for 4-bit formats whose `PairDecoder` leaves no rest."""
+"""The decoder that stays in 16 bits, with a format's `PairDecoder`. Its rest must be the same along the sum."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -19,9 +19,9 @@ def pair_factors(stored, outs, P: gl.constexpr):
 
 @gluon.jit
 def decode_word(word, factors, P: gl.constexpr):
-    """Its eight weights, pair by pair."""
+    """Its weights, pair by pair."""
     weights, word = (), word.to(gl.uint32, bitcast=True)
-    for j in gl.static_range(4):
+    for j in gl.static_range(16 // P.bits):
         weights += halves(pair_decoder(P.format).pair(word, factors, j, True, row_type(P.is_float16)), P)
     return weights
 
@@ -29,12 +29,19 @@ def decode_word(word, factors, P: gl.constexpr):
 @gluon.jit
 def prepare_scales(stored, w, rows, CODES: gl.constexpr, P: gl.constexpr):
     """They take fewer registers as they are stored."""
-    return [cut_blocks(its) for its in stored], rows[:, None, None]
+    return [cut_blocks(its) for its in stored[: 1 if w.zero_points is None else 2]], rows[:, None, None]
 
 
 @gluon.jit
 def decode(words, factors, PART: gl.constexpr, CODES: gl.constexpr, P: gl.constexpr):
     weights = ()
-    for word in gl.static_range(2 * PART, 2 * PART + 2):
+    for word in gl.static_range(PART * P.bits // 2, (PART + 1) * P.bits // 2):
         weights += decode_word(words[word], pair_factors(of_word(factors[0], word, P), factors[1], P), P)
     return weights
+
+
+@gluon.jit
+def finish(sums, w, expert, rows, P: gl.constexpr):
+    if pair_decoder(P.format).rest is not None:
+        sums *= pair_decoder(P.format).rest(w, expert, rows, 0, True, P)[:, None]
+    return sums
