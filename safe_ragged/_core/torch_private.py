@@ -81,6 +81,13 @@ def has_transforms() -> bool:
     return _is_complete and _has_transforms()
 
 
+def hides_gradients() -> bool:
+    """Whether a call may be differentiated though none of its tensors says so: under `vmap`, or from its trace."""
+    if has_transforms() or is_exporting():
+        return True
+    return not torch.compiler.is_compiling() and (get_proxy_mode() is not None or torch.jit.is_tracing())
+
+
 def may_have_tangents() -> bool:
     """False only outside forward-mode differentiation, which saves a look at each tensor."""
     return getattr(forward_ad, "_current_level", 0) >= 0

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._core.dispatch import can_skip_operator, needs_grad
 from .._core.gates import Gate
-from .._core.torch_private import is_exporting
+from .._core.torch_private import hides_gradients
 from ..weights import Projection, can_pair, rebuild
 from . import flops
 from .backend import backend_for
@@ -34,12 +34,12 @@ define("paired_experts", _paired_experts, lambda x: x.new_empty(x.shape), flops=
 
 
 def takes_pair(x: Tensor, weights: Tensor, gating: Projection, linear: Projection, down: Projection) -> bool:
-    """The operator has no backward pass, which an exported program may be asked for later."""
+    """The operator has no backward pass."""
     projections = gating, linear, down
     return (
         all([its.low_rank is None for its in projections])
         and not needs_grad(x, weights, *[tensor for its in projections for tensor in (its.values, its.bias)])
-        and not is_exporting()
+        and not hides_gradients()
         and can_pair(gating, linear)
     )
 

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 from safe_ragged import moe_experts, quantize
@@ -49,10 +50,27 @@ def test_without_gradients_it_is_one_operator(device, name):
         torch.testing.assert_close(got, joined(*inputs))
 
 
-def test_a_program_that_was_exported_without_gradients_has_them():
+def mapped(layer):
+    def run(x, *others):
+        return torch.vmap(lambda own: layer(own, *(its.detach() for its in others)))(x[None])[0]
+
+    return run
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_vmap_keeps_the_gradient(compiled):
+    ids, (x, *others) = torch.randint(-1, 4, (20, 2)), layer_inputs("cpu", torch.float32)
+    run = torch.compile(mapped(Paired(ids)), backend="aot_eager") if compiled else mapped(Paired(ids))
+    got, expected = (torch.autograd.grad(it(x.requires_grad_(), *others).sum(), x) for it in (run, loop(ids)))
+    torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize("tracer", ["export", "make_fx"])
+def test_a_program_that_was_traced_without_gradients_has_them(tracer):
     ids, inputs = torch.randint(-1, 4, (20, 2)), layer_inputs("cpu", torch.float32)
     with torch.no_grad():
-        program = torch.export.export(Paired(ids), tuple(inputs)).module()
+        layer = Paired(ids)
+        program = torch.export.export(layer, tuple(inputs)).module() if tracer == "export" else make_fx(layer)(*inputs)
     got, expected = (outputs_and_gradients(run, inputs, inputs[0]) for run in (program, loop(ids)))
     torch.testing.assert_close(got, expected)
 
@@ -91,10 +109,11 @@ CASE = Case(
 
 @pytest.mark.hopper
 @pytest.mark.sanitize
-@pytest.mark.parametrize("n_tokens", [1, 16, 100, 400])
-def test_dense_pairs_on_hopper(n_tokens):
-    """The search reaches each of Hopper's packed kernels with a pair."""
-    case = dataclasses.replace(CASE, n_tokens=n_tokens)
+@pytest.mark.parametrize(
+    ("scheme", "n_tokens"), [*(("dense", n) for n in (1, 16, 100, 400)), ("nvfp4", 400), ("mxfp4, rounded rows", 400)]
+)
+def test_on_hopper(scheme, n_tokens):
+    case = dataclasses.replace(CASE, up=scheme, n_tokens=n_tokens)
     tensors = tensors_of(case, "cuda")
     assert check.faults(case, tensors, check.ours(case, tensors)) == []
 
