@@ -205,6 +205,19 @@ def test_the_gradient_through_nvfp4_halves_with_any_two_factors():
 
 
 @pytest.mark.hopper
+@pytest.mark.parametrize(("size", "empty_blocks_scale"), [(1e-12, 254), (1e35, 110)])
+def test_mxfp4_beside_fp8_rows_keeps_the_range_of_bfloat16(size, empty_blocks_scale):
+    codes, scales = random_bytes(1, 128, 256), torch.full((1, 128, 16), 110, dtype=torch.uint8)
+    codes[..., :16], scales[..., 0] = 0, empty_blocks_scale
+    w = QuantizedWeights.from_mxfp4(codes, scales, quantize_input="token")
+    x = torch.randn(64, 512).sign().mul(size).bfloat16()  # which rounding leaves as they are
+    with on_hardware(None), watching() as products:
+        got = ragged_matmul(x.cuda(), w.to("cuda"), make_ragged_tensor_metadata(torch.tensor([64]).cuda(), 64))
+    expected = x.double() @ w.dequantize(torch.float32)[0].double()
+    assert products[-1].kernel == "Hopper 4-bit by FP8" and error(got.cpu(), expected) < 2**-8 * expected.norm()
+
+
+@pytest.mark.hopper
 def test_the_padding_of_a_last_step_does_not_overflow_float16():
     """Each weight is 1 times its scale. A code of 0, as past the last input, would be -8 times that."""
     words = torch.full((1, 8, 12), 0x99999999 - 2**32, dtype=torch.int32)

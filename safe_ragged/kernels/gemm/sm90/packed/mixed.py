@@ -38,12 +38,12 @@ def _by_output(left, right, MMA: gl.constexpr, P: gl.constexpr):
 
 
 @gluon.jit
-def _next_pass(words, stored, tops, ceilings, MMA: gl.constexpr, P: gl.constexpr):
-    """Its words, bases and factors, the ceilings for the one after it, and whether it ends the step."""
-    left, right = [byte_decoder(P.format).window(words[i], stored[i], tops[i], ceilings[i]) for i in (0, 1)]
-    is_done = not _any(left[4], right[4])
-    ceilings = [gl.where(is_done, 256, side[3]) for side in (left, right)]
-    return (left[0], right[0]), (left[1], right[1]), _by_output(left[2], right[2], MMA, P), ceilings, is_done
+def _next_pass(words, stored, units, ceilings, MMA: gl.constexpr, P: gl.constexpr):
+    """Its words, bases and factors in `units`, the ceilings for the one after it, and whether it ends the step."""
+    left, right = [byte_decoder(P.format).window(words[i], stored[i], ceilings[i]) for i in (0, 1)]
+    bases, is_done = (left[1], right[1]), not _any(left[3], right[3])
+    ceilings = [gl.where(is_done, 256, side[2]) for side in (left, right)]
+    return (left[0], right[0]), bases, _factors(stored, bases, 0, MMA, P) / units, ceilings, is_done
 
 
 @gluon.jit
@@ -76,14 +76,16 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
     w, rows = operands.w, [outs[:, None, None] for outs in side_rows(tile, ME, P)]
     lanes = gl.minimum(gl.arange(0, M, gl.BlockedLayout([1], [32], [4], [0])), tile.height - 1)
     RowScales = operands.row_scales + (tile.start + lanes).to(gl.int64) * P.row_scales
-    step, bases = gl.to_tensor(0), rows
+    step, bases, units = gl.to_tensor(0), rows, 1.0
     coming, whole_rows = _load_scales(w, RowScales, tile, rows, step, P), gl.load(RowScales)
     if HAS_BASE:
         left_base, left_fails = byte_decoder(P.format).survey(w, tile.expert, rows[0], P)
         right_base, right_fails = byte_decoder(P.format).survey(w, tile.expert, rows[1], P)
-        tops, is_wide = (left_base, right_base), _any(left_fails, right_fails)
-        bases, ceilings = tops, (gl.full_like(left_base, 256), gl.full_like(right_base, 256))
-        factors = gl.full([2 * P.box, 1], 1, gl.float32, MMA)
+        bases, is_wide = (left_base, right_base), _any(left_fails, right_fails)
+        ceilings = (gl.full_like(left_base, 256), gl.full_like(right_base, 256))
+        factors, units = gl.full([2 * P.box, 1], 1, gl.float32, MMA), _factors(coming[0], bases, 0, MMA, P)
+        # What the sums count in. The highest block may hold only zeros, so passes leave room far below it.
+        units = gl.where(is_wide, gl.maximum(units * 2.0**-64, 1.0), units)
     total, product = gl.zeros([2 * P.box, M], gl.float32, MMA), gl.zeros([2 * P.box, M], gl.float32, MMA)
     # One loop for steps and passes. Out of an inner one the compiler would hoist more than the registers hold.
     while step < P.steps:
@@ -91,7 +93,7 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
         await_stage(pipeline, at, P)
         words, is_done = load_words(pipeline, at, ME, P), gl.to_tensor(True)
         if HAS_BASE and is_wide:
-            words, bases, factors, ceilings, is_done = _next_pass(words, stored, tops, ceilings, MMA, P)
+            words, bases, factors, ceilings, is_done = _next_pass(words, stored, units, ceilings, MMA, P)
         step += is_done.to(gl.int32)
         coming = _load_scales(w, RowScales, tile, rows, step, P)
         left = _decode(words, stored, rows, bases, 0, MMA, P)
@@ -121,9 +123,8 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
             mbarrier.arrive(pipeline.empty.index(at.stage))
             at = advance(pipeline, at)
 
-    if P.row_scales == 1:
-        total *= gl.convert_layout(whole_rows, gl.SliceLayout(0, MMA))[None, :]
-    if HAS_BASE:
-        total *= _factors(coming[0], tops, 0, MMA, P)
+    if P.row_scales == 1:  # as one factor, since either of the two alone could take the sums out of range
+        units *= gl.convert_layout(whole_rows, gl.SliceLayout(0, MMA))[None, :]
+    total *= units
     finish_tile(outputs, buffer, gl.convert_layout(total, sum_layout(M), True), tile, operands, ME, P)
     return at

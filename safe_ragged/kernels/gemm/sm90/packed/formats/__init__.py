@@ -75,8 +75,7 @@ class ByteDecoder(NamedTuple):
     survey: JITFunction | None = None
     """`(w, expert, rows, P)`: each output's base, and where that fails to serve a block."""
     window: JITFunction | None = None
-    """`(words, stored, top, ceiling)`, with the surveyed base as `top`: the words that one base serves, that base, its
-    factor over that of `top`, the next ceiling, and where blocks are left."""
+    """`(words, stored, ceiling)`: the words that one base serves, that base, the next ceiling, and what is left."""
 
 
 @gluon.constexpr_function

@@ -105,7 +105,7 @@ def survey(w, expert, rows, P: gl.constexpr):
 
 
 @gluon.jit
-def window(words, e, top, ceiling):
+def window(words, e, ceiling):
     """Of the blocks below `ceiling`, those that the highest one's base serves."""
     base, lowest, kept = gl.zeros_like(e[0]), e[0], ()
     for i in gl.static_range(8):
@@ -113,8 +113,7 @@ def window(words, e, top, ceiling):
     for i in gl.static_range(8):
         kept += (gl.where((e[i] < ceiling) & (e[i] >= base - _BINADES), words[i], 0),)
     base = gl.max(base, 2, keep_dims=True)  # a quad's threads agree
-    ratio = (gl.maximum(base - top + 127, 0) << 23).to(gl.float32, bitcast=True)
-    return kept, base, ratio, base - _BINADES, lowest < base - _BINADES
+    return kept, base, base - _BINADES, lowest < base - _BINADES
 
 
 @gluon.jit
