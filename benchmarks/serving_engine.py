@@ -52,7 +52,9 @@ def engine(config, batches, n_prefill):
     own = {"max_model_len": max(n_prefill + 1, 2 * N_PROMPT), "max_num_seqs": max(batches), "load_format": "dummy"}
     own |= {"max_num_batched_tokens": n_prefill, "max_logprobs": 0, "disable_log_stats": True}
     if vllm_engine.ON_GPU:
-        own |= {"compilation_config": {"cudagraph_capture_sizes": list(batches)}}
+        # vLLM would choose fusions by timing them, beside the other engines, so that two could differ by chance.
+        fusions = {"combo_kernels": True, "benchmark_combo_kernel": False}
+        own |= {"compilation_config": {"cudagraph_capture_sizes": list(batches), "inductor_compile_config": fusions}}
         bytes_of_token = 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
         own["kv_cache_memory_bytes"] = bytes_of_token * max(max(batches) * 160, 2 * n_prefill)
     drawing = mock.patch("vllm.model_executor.model_loader.dummy_loader.DummyModelLoader.load_weights", _draw_all)
@@ -65,7 +67,8 @@ def engine(config, batches, n_prefill):
 def start(ours, *arguments):
     """Return the name of the experts' kernel."""
     _open.enter_context(vllm_engine.plugins(ours))
-    _state["llm"] = llm = _open.enter_context(engine(*arguments))
+    with vllm_engine.deadline():
+        _state["llm"] = llm = _open.enter_context(engine(*arguments))
     _state["late"] = _open.enter_context(vllm_engine.our_compilations())
     kernel = vllm_engine.experts_of(llm).quant_method.experts_cls.__name__
     assert (kernel == "SafeRaggedExperts") == ours, kernel

@@ -1,6 +1,7 @@
 """A real vLLM on small checkpoints, and its log-probabilities beside those of transformers."""
 
 import contextlib
+import faulthandler
 import logging
 import os
 import sys
@@ -52,8 +53,9 @@ def plugins(ours=True):
             load_general_plugins()
             if ON_GPU:
                 _safe_ragged_vllm.register()
-            # All sampling here is greedy, and the kernel for the other kinds takes 40 s to compile.
-            topk_topp_triton.is_supported = topk_topp_triton._filter_warmup.register_warmup = lambda *_: False
+            # All sampling here is greedy, and the kernels for the other kinds take 40 s to compile.
+            topk_topp_triton._supported_device = lambda: False
+            vars(torch.accelerator).setdefault("empty_host_cache", lambda: None)  # for vLLM's shutdown, on PyTorch 2.11
             yield
 
 
@@ -63,7 +65,8 @@ def settings(**own):
     common |= {"kv_cache_memory_bytes": 64 << 20, "gpu_memory_utilization": 0.01, "enable_prefix_caching": False}
     common |= {"dtype": "bfloat16", "max_logprobs": -1}
     if ON_GPU:
-        return common | {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}} | own
+        graphs = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 4]}
+        return common | {"compilation_config": graphs} | own
     return common | {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}} | own
 
 
@@ -97,6 +100,16 @@ def engine(path, **own):
         llm = LLM(str(path), **settings(**own))
         ending.callback(llm.llm_engine.engine_core.shutdown)
         yield llm
+
+
+@contextlib.contextmanager
+def deadline(seconds=600):
+    """End this process if it hangs meanwhile, so that the engines beside it still give their results."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 @contextlib.contextmanager

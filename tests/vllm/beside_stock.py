@@ -10,13 +10,23 @@ import multiprocessing
 import os
 import tempfile
 import traceback
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
 from tests.support.vllm_checkpoints import CASES
-from tests.support.vllm_engine import N_PROMPT, Scored, engine, errors, experts_of, generate, our_compilations, plugins
+from tests.support.vllm_engine import (
+    N_PROMPT,
+    Scored,
+    deadline,
+    engine,
+    errors,
+    experts_of,
+    generate,
+    our_compilations,
+    plugins,
+)
 
 USUAL = ["dense", "fp8 by block", "mxfp4, gpt-oss", "int4", "nvfp4"]
 # The prompts of each call. A batch of three is padded to a graph of four.
@@ -27,12 +37,18 @@ MARGIN = 1.1
 
 def score(path, ours):
     """The name of the experts' kernel, and the results for each kind of batch."""
-    with plugins(ours), engine(path) as llm, our_compilations() as late:
+    with deadline(), plugins(ours), engine(path) as llm, our_compilations() as late:
         results = {kind: [it for seeds in calls for it in generate(llm, *seeds)] for kind, calls in BATCHES.items()}
         kernel = experts_of(llm).quant_method.experts_cls.__name__
     assert (kernel == "SafeRaggedExperts") == ours, kernel
     assert not late, f"compiled after the start: {late}"
     return kernel, {kind: [(it.tokens, it.logprobs.numpy()) for it in each] for kind, each in results.items()}
+
+
+def score_apart(path, ours):
+    """A pool breaks when one of its processes dies, so each has its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as own:
+        return own.submit(score, path, ours).result()
 
 
 def paired_errors(ours, stock, model):
@@ -51,10 +67,10 @@ def compare(ours, stock, model):
     return {part: torch.cat(pairs, 1) for part, pairs in parts.items()}
 
 
-def is_as_near(pair):
+def is_as_near(pair, tolerance):
     """In the median. Far off, where rounding has given a token other experts, ours may be 5% of the tokens more."""
     ours, stock = pair
-    if len(ours) < 40 or not ours.isfinite().all():
+    if len(ours) < 40 or not ours.isfinite().all() or ours.median() > tolerance:  # stock vLLM may be wrong too
         return False
     our_share, their_share = (pair > 4 * stock.median()).float().mean(1)
     return bool(ours.median() <= MARGIN * stock.median() and our_share <= their_share + 0.05)
@@ -62,12 +78,12 @@ def is_as_near(pair):
 
 def check(names, folder):
     """Yield a line, and whether it passed, for each part of each case."""
-    context, models, jobs = multiprocessing.get_context("spawn"), {}, {}
-    with ProcessPoolExecutor(os.cpu_count(), context, max_tasks_per_child=1) as pool:
+    models, jobs = {}, {}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         for index, name in enumerate(names):
             torch.manual_seed(0)
             models[name] = CASES[name][0](path := folder / str(index))
-            jobs[name] = [pool.submit(score, path, ours) for ours in (True, False)]
+            jobs[name] = [pool.submit(score_apart, path, ours) for ours in (True, False)]
         for name in names:
             try:
                 (_, ours), (kernel, stock) = (job.result() for job in jobs[name])
@@ -76,7 +92,8 @@ def check(names, folder):
                 continue
             for part, pair in compare(ours, stock, models[name]).items():
                 medians = f"ours {pair[0].median():.4f}, {kernel} {pair[1].median():.4f}"
-                yield f"{name}, {part}: median error of {pair.shape[1]} tokens: {medians}", is_as_near(pair)
+                line = f"{name}, {part}: median error of {pair.shape[1]} tokens: {medians}"
+                yield line, is_as_near(pair, CASES[name][2])
 
 
 def main(arguments=None):

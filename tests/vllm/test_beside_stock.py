@@ -17,7 +17,8 @@ def test_we_are_as_near_as_stock_vllm():
 
 def test_a_worse_result_fails():
     stock = 0.01 + torch.rand(100) / 100
-    assert beside_stock.is_as_near(torch.stack([stock.flip(0), stock]))
+    assert beside_stock.is_as_near(torch.stack([stock.flip(0), stock]), 0.03)
     for ours in (1.2 * stock, stock.index_fill(0, torch.arange(8), 1), stock.index_fill(0, torch.arange(1), torch.nan)):
-        assert not beside_stock.is_as_near(torch.stack([ours, stock]))
-    assert not beside_stock.is_as_near(torch.stack([stock, stock])[:, :10])
+        assert not beside_stock.is_as_near(torch.stack([ours, stock]), 0.03)
+    assert not beside_stock.is_as_near(torch.stack([stock, stock])[:, :10], 0.03)
+    assert not beside_stock.is_as_near(torch.stack([stock, stock]), 0.01)
