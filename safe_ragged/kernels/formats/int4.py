@@ -31,7 +31,7 @@ def factors(scales, zeros, outs, DTYPE: tl.constexpr):
         codes = (zeros.to(tl.uint32, bitcast=True) >> (outs % 8 * 4).to(tl.uint32)) & 15
     found = twice(rounded), codes * 0x10001 + (integer_bits(DTYPE) | 0x80008000)
     if scales.dtype != DTYPE:
-        found += (twice((scales.to(tl.float32) - rounded.to(tl.float32)).to(DTYPE)),)
+        found += (twice((scales.to(tl.float32) - rounded.to(tl.float32)).to(DTYPE)),)  # type: ignore[assignment]
     return found
 
 

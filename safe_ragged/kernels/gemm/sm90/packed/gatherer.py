@@ -61,7 +61,7 @@ def gather(Tokens, TokenOf, pipeline, opened, P: gl.constexpr, OVERLAP: gl.const
     while tile.height > 0:
         found = ()
         for piece in gl.static_range(P.m // _PIECE):
-            found += (gl.load(TokenOf + tile.start + gl.minimum(piece * _PIECE + lanes, tile.height - 1)),)
+            found += (gl.load(TokenOf + tile.start + gl.minimum(piece * _PIECE + lanes, tile.height - 1)),)  # type: ignore[assignment]
         for piece in gl.static_range(P.m // _PIECE):
             sources.index(piece).store(found[piece])
         for step in range(P.steps):

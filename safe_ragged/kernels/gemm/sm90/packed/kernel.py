@@ -68,7 +68,7 @@ def packed_matmul_kernel(
     if P.gathers:
         opened = make_barriers(P.stages, 1)
     else:
-        opened: gl.constexpr = None
+        opened: gl.constexpr = None  # type: ignore[no-redef]
     pipeline = make_pipeline(rows, weights, P.stages, 1 + P.gathers * 32 * gatherer.WARPS, P.consumers)
     outputs, operands = Outputs(Out, OutScales, SavedLeft, SavedRight), Operands(w, XScales, update, alpha, limit)
     first = gl.allocate_shared_memory(Out.dtype, Out.block_type.shape, Out.layout)

@@ -81,7 +81,7 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
     if HAS_BASE:
         left_base, left_fails = byte_decoder(P.format).survey(w, tile.expert, rows[0], P)
         right_base, right_fails = byte_decoder(P.format).survey(w, tile.expert, rows[1], P)
-        bases, is_wide = (left_base, right_base), _any(left_fails, right_fails)
+        bases, is_wide = (left_base, right_base), _any(left_fails, right_fails)  # type: ignore[assignment]
         ceilings = (gl.full_like(left_base, 256), gl.full_like(right_base, 256))
         factors, units = gl.full([2 * P.box, 1], 1, gl.float32, MMA), _factors(coming[0], bases, 0, MMA, P)
         # What the sums count in. The highest block may hold only zeros, so passes leave room far below it.

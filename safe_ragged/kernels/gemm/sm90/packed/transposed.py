@@ -73,12 +73,12 @@ def _factors(stored, w, outs, P: gl.constexpr):
             low, high = pair_factors(stored[i], outs[i], P), pair_factors(stored[i + 1], outs[i + 1], P)
             both = ()
             for j in gl.static_range(len(low)):
-                both += (permute(low[j], high[j], 0x5410),)
+                both += (permute(low[j], high[j], 0x5410),)  # type: ignore[assignment]
         else:
             both = codes(P.format).factors(stored[i], w, outs[i]) + codes(P.format).factors(
                 stored[i + 1], w, outs[i + 1]
             )
-        found += (both,)
+        found += (both,)  # type: ignore[assignment]
     return found
 
 

@@ -78,5 +78,6 @@ def decode_bytes(words, stored, rows, base, PART: gl.constexpr):
     biased, registers = [(128 + zeros) * 0x01010101, (128 - zeros) * 0x01010101], ()
     for i in gl.static_range(8):
         operands = [(words[4 * PART + i // 2] >> i % 2 * 4) & 0x0F0F0F0F, biased[0], biased[1]]
-        registers += (gl.inline_asm_elementwise(_DIFFERENCES, "=r,r,r,r", operands, gl.int32, True, 1),)
+        difference = gl.inline_asm_elementwise(_DIFFERENCES, "=r,r,r,r", operands, gl.int32, True, 1)
+        registers += (difference,)  # type: ignore[assignment]
     return registers
