@@ -145,10 +145,11 @@ def faults(case: Case, tensors: Tensors, results: dict[str, Tensor], most: float
         if (got.shape, got.dtype) != (like.shape, like.dtype):
             found.append(f"{name} is {got.dtype} {list(got.shape)}")
         elif got.numel():
-            # A row can be small by cancellation, and still has the errors of its terms.
+            # A row can be small by cancellation, and still has the errors of its terms. The other rows of its matrix
+            # show their size. Another expert's do not, since it has other tokens and weights.
             norms = expected.norm(dim=-1)
-            usual = (norms.square().sum() / norms.count_nonzero().clamp(min=1)).sqrt()  # idle experts have zeros
-            norms = norms.clamp(min=max(0.25 * expected.shape[-1] ** 0.5, usual.item()))
+            usual = (norms.square().sum(-1) / norms.count_nonzero(-1).clamp(min=1)).sqrt()  # idle rows are zeros
+            norms = norms.maximum(usual[..., None]).clamp(min=0.25 * expected.shape[-1] ** 0.5)
             if name == "weights":  # those terms are the experts' outputs, before weights of about a half
                 norms = norms.maximum(2 * exact["output"].norm(dim=-1)).clamp(min=0.5 * case.hidden**0.5)
             allowed = tolerance * norms + sum((side[name] - expected).norm(dim=-1) for side in sides)

@@ -9,7 +9,7 @@ import torch
 pytest.importorskip("triton")
 
 from safe_ragged.fuzz import check
-from safe_ragged.fuzz.cases import SCHEMES, draw, slice_sizes, tensors_of
+from safe_ragged.fuzz.cases import SCHEMES, draw, routing_of, slice_sizes, tensors_of
 from safe_ragged.kernels.gemm import sm90
 from safe_ragged.kernels.gemm.portable import table
 from safe_ragged.weights import FORMATS
@@ -67,3 +67,18 @@ def test_one_wrong_row_of_any_result_is_found(fault):
         wrong[row] *= 1.1 if "tenth" in fault else torch.where(torch.arange(wrong.shape[1]) == 3, torch.nan, 1)
         (line,) = check.faults(case, tensors, results | {name: wrong.view(right.shape)})
         assert line.startswith(f"{name}: 1 of ")
+
+
+def test_a_large_gradient_hides_no_fault_in_that_of_another_expert():
+    case = dataclasses.replace(
+        draw(0), function="moe_experts", dtype=torch.bfloat16, up="dense", down="dense", activation="swiglu",
+        n_experts=8, k=1, n_tokens=200, routing="uniform", trained=("w_down",),
+    ).with_widths(64, 32)  # fmt: skip
+    tensors = tensors_of(case, "cpu")
+    tensors["weights"][routing_of(case)[2] == 0] *= 64
+    results = check.ours(case, tensors)
+    assert check.faults(case, tensors, results) == []
+    small = results["w_down"][1]
+    small[small.norm(dim=1).argmax()] *= 1.1
+    (line,) = check.faults(case, tensors, results)
+    assert line.startswith("w_down: 1 of ")
