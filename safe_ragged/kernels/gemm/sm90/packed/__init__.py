@@ -18,7 +18,8 @@ from .. import why_not_gluon
 # The staging kernel unrolls its loop over a token's slots, and holds a block of a row in registers.
 MOST_K, _MOST_COLUMNS = 32, 2**15
 # In an average slice. From about here, unpacking the matrices once costs less than decoding them for each tile.
-_MOST_TRANSPOSED_ROWS = 2048
+# That holds on an H200, whose faster memory makes unpacking cheaper than an H100's.
+_MOST_TRANSPOSED_ROWS = 768
 
 
 def _why_not(problem: Problem, transposed: bool = False) -> str | None:
