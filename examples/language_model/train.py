@@ -140,6 +140,7 @@ def main():
         plot(losses, torch.stack(loads), arguments.plot)
         print(f"Wrote {arguments.plot}")
     if group is not None:
+        dist.barrier()  # Gloo can abort a process that exits straight after a collective
         dist.destroy_process_group()
 
 
