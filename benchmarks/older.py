@@ -78,10 +78,7 @@ def measure(arguments, capability, workers):
 
 
 def verdicts(capability, rows):
-    groups = {}
-    for row in rows:
-        groups.setdefault((row["Target"], row["Format"]), []).append(row)
-    return [{"As": f"sm_{capability}"} | targets.verdict(group, TARGETS) for group in groups.values()]
+    return [{"As": f"sm_{capability}"} | verdict for verdict in targets.verdicts(rows, TARGETS)]
 
 
 def main():

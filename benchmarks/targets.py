@@ -5,7 +5,9 @@ Times are in microseconds. Each row is printed as soon as it is measured.
 
 import argparse
 import contextlib
+import itertools
 import json
+import operator
 import statistics
 from pathlib import Path
 
@@ -74,8 +76,8 @@ def measure(plans, workers):
 
 
 def verdict(rows, targets=TARGETS):
-    """On the rows of one target, format and variation. A target is met only by all its rows, beside all its peers."""
-    labels, target = {name: rows[0][name] for name in LABELS[:3]}, targets[rows[0]["Target"]]
+    """On the rows of one target and format. A target is met only by all its rows, beside all its peers."""
+    labels, target = {name: rows[0][name] for name in LABELS[:2]}, targets[rows[0]["Target"]]
     column = "Time ratio" if target.most else "Speed-up"
     if not (timed := [row for row in rows if row[column]]):
         return labels | dict.fromkeys(("Ratio", "Goal", "Mean", "Worst", "Worst at", "Rows")) | {"Verdict": "no ratio"}
@@ -95,26 +97,31 @@ def verdict(rows, targets=TARGETS):
         "{} at one token": target.most_at_one_token,
     }
     is_met = mean >= (target.mean or 0) and (margin(worst) >= 1 or not (target.least or target.most))
-    wanted = {(layer.name, n_tokens) for layer in target.layers(labels["Format"]) for n_tokens in target.tokens}
+    layers = [layer.name for layer in target.layers(labels["Format"])]
+    wanted = set(itertools.product(target.variations, layers, target.tokens))
     lacking = dict.fromkeys(name for row in timed if row.get("Without") for name in row["Without"].split(", "))
-    is_whole = len(timed) == len(rows) and wanted <= {(row["Layer"], row["Tokens"]) for row in timed} and not lacking
+    is_whole = len(timed) == len(rows) and wanted <= set(map(operator.itemgetter(*LABELS[2:]), timed)) and not lacking
     word = ("met" if is_met else "missed") + ("" if is_whole else " on these rows") if any(goals.values()) else ""
     return labels | {
         "Ratio": column.lower(),
         "Goal": ", ".join(text.format(value) for text, value in goals.items() if value),
         "Mean": mean,
         "Worst": worst[column],
-        "Worst at": f"{worst['Layer']}, {worst['Tokens']:,}",
+        "Worst at": ", ".join(filter(None, (worst["Variation"], worst["Layer"], f"{worst['Tokens']:,}"))),
         "Rows": f"{len(timed)} of {max(len(wanted), len(rows))}" + "".join(f", some without {who}" for who in lacking),
         "Verdict": word,
     }
 
 
-def summary(rows):
+def verdicts(rows, targets=TARGETS):
     groups = {}
     for row in rows:
-        groups.setdefault(tuple(row[name] for name in LABELS[:3]), []).append(row)
-    return {"rows": [verdict(group) for group in groups.values()], "machine": _machines(rows)}
+        groups.setdefault((row["Target"], row["Format"]), []).append(row)
+    return [verdict(group, targets) for group in groups.values()]
+
+
+def summary(rows):
+    return {"rows": verdicts(rows), "machine": _machines(rows)}
 
 
 def _machines(rows):
@@ -126,7 +133,7 @@ def _tables(rows):
     tables = {"targets": summary(rows)}
     for marker, name in {"quantized": "quantized", "quantized_training": "training"}.items():
         if own := [row for row in rows if row["Target"] == name]:
-            columns = list(dict.fromkeys(it for row in own for it in row if row[it]))
+            columns = [it for it in dict.fromkeys(it for row in own for it in row) if any(row.get(it) for row in own)]
             columns.sort(key=lambda column: column in ("Speed-up", "Without"))
             cells = [{it: row.get(it) for it in columns if it not in ("Target", "Machine")} for row in own]
             tables[marker] = {"rows": [it | {"Tokens": f"{it['Tokens']:,}"} for it in cells], "machine": _machines(own)}

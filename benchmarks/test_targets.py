@@ -101,7 +101,7 @@ def test_a_peer_that_fails_costs_only_its_column(monkeypatch, capsys):
 def test_the_verdict(name, first, others, expected):
     target = TARGETS[name]
     heats, column = targets.plan(target, (), target.formats[:1]), "Time ratio" if target.most else "Speed-up"
-    labels = [(name, target.formats[0], "", heat.layer.name, heat.n_tokens) for heat in heats]
+    labels = [(name, target.formats[0], *target.variations, heat.layer.name, heat.n_tokens) for heat in heats]
     rows = [dict(zip(targets.LABELS, its, strict=True)) | {column: others} for its in labels]
     rows[0][column] = first
     assert targets.verdict(rows)["Verdict"] == expected
