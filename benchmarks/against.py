@@ -109,7 +109,7 @@ def main():
             ours, theirs = (its[0]().float() for its in calls.values())
             if not (ours - theirs).norm() < 0.05 * theirs.norm():
                 print("the results differ:", row)
-            ratios.append(_report(row, "device", *compare_device_us(calls, rounds=15).values()))
+            ratios.append(_report(row, "device", *compare_device_us(calls, rounds=45).values()))
         for row in HOST_ROWS:
             calls = [_calls(name, row)[0] for name in PACKAGES]
             samples = [[host_us(call)[0] for call in calls] for _ in range(200)]

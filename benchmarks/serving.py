@@ -1,6 +1,6 @@
 """Time whole steps of vLLM with our back end and with its own default, on a GPU. Times are in milliseconds.
 
-    python -m benchmarks.serving [FORMAT...] [--json FILE]
+    python -m benchmarks.serving [FORMAT...] [--json FILE] [--docs]
 
 The models have real shapes and random weights, and only their experts are quantised. Each engine has its own process.
 As many as fit on the GPU start at once, which takes minutes, and they are then timed in turn.
@@ -65,7 +65,8 @@ MODELS = {
 class Load(NamedTuple):
     batches: tuple[int, ...] = (1, 32, 256)
     n_prefill: int = 4096
-    rounds: int = 3
+    wall_rounds: int = 9
+    busy_rounds: int = 3
 
 
 def waves(formats, gib):
@@ -80,15 +81,24 @@ def waves(formats, gib):
 
 
 def _time(engines, load):
-    """The median of each step by each clock, for each engine. The profiler comes last, since it slows a process."""
+    """The samples of each step by each clock, for each engine. The profiler comes last, since it slows a process."""
     steps = {f"decode, {batch}": (serving_engine.decode, batch) for batch in load.batches}
     steps[f"prefill, {load.n_prefill:,}"] = serving_engine.prefill, load.n_prefill
     times = {step: {} for step in steps}
-    for name, clock in (("wall", serving_engine.wall_ms), ("busy", serving_engine.busy_ms)):
+    clocks = {"wall": (serving_engine.wall_ms, load.wall_rounds), "busy": (serving_engine.busy_ms, load.busy_rounds)}
+    for name, (clock, n_rounds) in clocks.items():
         for step, call in steps.items():
-            rounds = [[it.submit(*call, clock).result() for it in engines] for _ in range(1 + load.rounds)]
-            times[step][name] = [statistics.median(samples) for samples in zip(*rounds[1:], strict=True)]
+            rounds = [[it.submit(*call, clock).result() for it in engines] for _ in range(1 + n_rounds)]
+            times[step][name] = list(zip(*rounds[1:], strict=True))
     return times
+
+
+def figures(busy, wall):
+    """From the samples of stock vLLM and of ours. A disturbed host only adds time, so the fastest ones count too."""
+    stock, ours, stock_wall, our_wall = map(statistics.median, (*busy, *wall))
+    row = {"vLLM, busy": stock, "Ours, busy": ours, "Speed-up": stock / ours}
+    row |= {"vLLM, wall": stock_wall, "Ours, wall": our_wall, "In wall time": stock_wall / our_wall}
+    return row | {"Fastest rounds": min(wall[0]) / min(wall[1])}
 
 
 def measure(models, load):
@@ -115,10 +125,7 @@ def measure(models, load):
                     with contextlib.suppress(Exception):
                         engine.submit(serving_engine.stop).result()
             for step, clocks in times.items():
-                (stock, ours), (stock_wall, our_wall) = clocks["busy"], clocks["wall"]
-                row = {"Format": format, "Step": step, "Model": model.name, "vLLM's kernel": kernel}
-                row |= {"vLLM, busy": stock, "Ours, busy": ours, "Speed-up": stock / ours}
-                yield row | {"vLLM, wall": stock_wall, "Ours, wall": our_wall, "In wall time": stock_wall / our_wall}
+                yield {"Format": format, "Step": step, "Model": model.name, "vLLM's kernel": kernel} | figures(**clocks)
 
 
 def with_means(rows):
@@ -131,6 +138,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
     parser.add_argument("formats", nargs="*", metavar="FORMAT", help=f"any of {', '.join(MODELS)}; all by default")
     parser.add_argument("--json", type=Path, help="add the rows to those of other formats in this file")
+    parser.add_argument("--docs", action="store_true", help="put the table into docs/, once it has every format")
     arguments = parser.parse_args()
     formats = list(dict.fromkeys(arguments.formats or MODELS))
     if unknown := set(formats) - set(MODELS):
@@ -147,7 +155,9 @@ def main():
             rows.append(row)
             if arguments.json:
                 arguments.json.write_text(json.dumps(earlier | {where: rows}, indent=1))
-    print(report.table({"rows": with_means(rows), "machine": where}))
+    print(report.table(result := {"rows": with_means(rows), "machine": where}))
+    if arguments.docs and set(MODELS) <= {row["Format"] for row in rows}:
+        report.update_manual({"serving": result})
     return int(not set(formats) <= {row["Format"] for row in rows})
 
 

@@ -25,7 +25,7 @@ def small(format):
 
 def test_both_engines_are_timed():
     """Without a GPU, stock vLLM runs only bf16."""
-    load = serving.Load(batches=(3,), n_prefill=128, rounds=1)
+    load = serving.Load(batches=(3,), n_prefill=128, wall_rounds=1, busy_rounds=1)
     rows = list(serving.measure({"bf16": serving.Model("small", small("bf16"), 1)}, load))
     assert [row["Step"] for row in rows] == ["decode, 3", "prefill, 128"]
     assert all(0 < row[column] < math.inf for row in rows for column in ("Speed-up", "In wall time"))
@@ -40,6 +40,11 @@ def test_the_weights_are_of_a_real_size(format):
             matrices = names.matrices_in(layer)
             assert getattr(matrices, "format", "bf16") == format.lower()
             assert 0.012 < (matrices if format == "bf16" else matrices.dequantize(torch.float32)).std() < 0.03
+
+
+def test_a_ratio_is_of_stock_vllm_over_ours():
+    row = serving.figures(busy=[(6, 6, 60), (3, 3, 3)], wall=[(8, 9, 10), (2, 18, 18)])
+    assert (row["Speed-up"], row["In wall time"], row["Fastest rounds"]) == (2, 0.5, 4)
 
 
 def test_overlapping_kernels_count_once():
