@@ -65,7 +65,7 @@ def test_a_gpt_oss_that_vllm_loads_only_half_of_is_an_error(tmp_path):
 def test_a_compiled_model(tmp_path):
     write, _, tolerance = CASES["nvfp4"]
     model = write(tmp_path)
-    compilation = {"mode": 3 if ON_GPU else 2, "backend": "inductor" if ON_GPU else "eager", "custom_ops": ["none"]}
+    compilation = {"mode": 3 if ON_GPU else 2, "backend": "inductor", "custom_ops": ["none"]}
     with engine(tmp_path, enforce_eager=False, compilation_config=compilation) as llm:
         assert_near(generate(llm, 0, 1) + generate(llm, 2), model, tolerance)
         (modules,) = llm.apply_model(lambda model: list(model.modules()))
