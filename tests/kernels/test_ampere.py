@@ -121,7 +121,12 @@ def test_what_they_cannot_take_goes_to_the_portable_kernels(change):
 @pytest.mark.any_triton
 @pytest.mark.parametrize(
     ("gpu", "scheme", "n_tokens", "most"),
-    [("sm_80", "int4", 1, 3.75), ("sm_80", "fp8, blocks of 128", 9, 4.75), ("sm_100", "nvfp4", 200, 8)],
+    [
+        ("sm_80", "int4", 1, 3.75),
+        ("sm_80", "fp8, blocks of 128", 9, 4.75),
+        ("sm_100", "nvfp4", 200, 8),
+        ("sm_120", "mxfp4", 200, 8),
+    ],
 )
 def test_the_main_loop_is_short_and_spills_nothing(gpu, scheme, n_tokens, most, monkeypatch):
     """`most` instructions for each weight, with all else in the loop. Two programs fit a consumer card's SM."""
