@@ -215,10 +215,10 @@ def test_the_kernels_compile_and_fit(kind):
         f"dense_{name}_kernel" for name in 5 * ["matmul"] + ["weight_grad", "matmul", "weight_grad"]
     ]
     assert all(kernel.metadata.shared <= 227 * 1024 for kernel in products)
-    stacks = [registers_and_stack(kernel)[1] for kernel in products]
-    assert all(k.asm["sass"].count("HGMMA") == 4 * k.asm["sass"].count("WARPGROUP.DEPBAR") > 0 for k in products)
+    stacks, listings = [registers_and_stack(kernel)[1] for kernel in products], list(map(listing, products))
+    assert all(code.count("HGMMA") == 4 * code.count("WARPGROUP.DEPBAR") > 0 for code in listings)
     assert stacks.pop(4) <= 160 and max(stacks) <= 32
-    assert [read for kernel in products for read in unwritten_reads(listing(kernel))] == []
+    assert [read for code in listings for read in unwritten_reads(code)] == []
 
 
 def test_other_calls_go_to_the_portable_kernels(monkeypatch):

@@ -99,6 +99,7 @@ def wgmma_faults(kernel):
 
 
 def listing(kernel):
+    """Triton's own, `asm["sass"]`, ends after 4,096 instructions."""
     return _dump(kernel, triton.knobs.nvidia.nvdisasm, "-c")
 
 
