@@ -16,6 +16,7 @@ from benchmarks.contender import ours
 from benchmarks.formats import FORMATS
 from benchmarks.goals import TARGETS
 from benchmarks.parallel import Workers, attempt
+from benchmarks.timing import paired_medians
 
 SMALL = layers.Layer("small", 9, 2, 128, 128)
 IN_THIS_PROCESS = SimpleNamespace(run=attempt, map=functools.partial(map, attempt))
@@ -105,6 +106,12 @@ def test_the_verdict(name, first, others, expected):
     rows = [dict(zip(targets.LABELS, its, strict=True)) | {column: others} for its in labels]
     rows[0][column] = first
     assert targets.verdict(rows)["Verdict"] == expected
+
+
+def test_a_step_of_the_clock_does_not_part_equal_contenders():
+    """It falls inside the middle round, so that their plain medians are 10 and 13."""
+    medians = paired_medians([{"a": a, "b": b} for a, b in ((10, 10), (10, 10), (10, 13), (13, 13), (13, 13))])
+    assert medians == pytest.approx({"a": 130**0.5, "b": 130**0.5})
 
 
 @pytest.mark.slow

@@ -43,6 +43,19 @@ def _capture(calls: Sequence[Call], pool: tuple[int, int]) -> torch.cuda.CUDAGra
     return graph
 
 
+def paired_medians(samples: Sequence[Mapping[Key, float]]) -> dict[Key, float]:
+    """Each contender's median share of its round, times the median round.
+
+    If the clock steps midway, plain medians can fall on either side of the step.
+    """
+    levels = [statistics.geometric_mean(sample.values()) for sample in samples]
+    return {
+        key: statistics.median(levels)
+        * statistics.median(its[key] / level for its, level in zip(samples, levels, strict=True))
+        for key in samples[0]
+    }
+
+
 def compare_device_us(
     contenders: Mapping[Key, Sequence[Call]], rounds: int = 21, graph_us: float = 1500
 ) -> dict[Key, float]:
@@ -65,7 +78,8 @@ def compare_device_us(
     del graphs, graph
     if torch.cuda.memory_reserved() > torch.cuda.memory_allocated() + 2**34:
         torch.cuda.empty_cache()  # the pools of finished graphs
-    return {key: statistics.median(sample[key] for sample in samples) for key in contenders}
+    medians = paired_medians(samples)
+    return {key: medians[key] for key in contenders}
 
 
 def device_us(call: Call) -> float:
