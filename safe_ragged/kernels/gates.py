@@ -60,6 +60,19 @@ def _sigmoid(x):
 
 
 @triton.jit
+def _normal_cdf(x):
+    """Within 1e-7, in a third of the instructions of `tl.erf`.
+
+    The polynomial is a minimax fit to the tail's logarithm, weighted by the tail. It keeps falling, so needs no clamp.
+    """
+    size = tl.abs(x)
+    power = ((-2.3349437e-6 * size + 3.37377496e-5) * size - 1.61293516e-4) * size - 1.91704341e-4
+    power = (((power * size + 7.12686637e-3) * size - 0.0525336154) * size - 0.459198296) * size - 1.151106
+    tail = tl.exp2(power * size - 1)
+    return tl.where(x < 0, tail, 1 - tail)
+
+
+@triton.jit
 def _glu(gating, linear, grad, share, slope):
     """For `gating * share * linear`, where `slope` is the derivative of `share`."""
     left, derivative = gating * share, share + gating * slope
@@ -75,8 +88,7 @@ def _swiglu(gating, linear, grad, alpha, limit, OFFSET: tl.constexpr):
 
 @triton.jit
 def _geglu(gating, linear, grad, alpha, limit, OFFSET: tl.constexpr):
-    share = 0.5 + 0.5 * tl.erf(gating * 0.7071067811865476)
-    return _glu(gating, linear, grad, share, tl.exp(-0.5 * gating * gating) * 0.3989422804014327)
+    return _glu(gating, linear, grad, _normal_cdf(gating), tl.exp(-0.5 * gating * gating) * 0.3989422804014327)
 
 
 @triton.jit

@@ -12,6 +12,7 @@ import safe_ragged.kernels  # noqa: E402
 from safe_ragged import reference  # noqa: E402
 from safe_ragged._core.gates import Gate, apply_gate  # noqa: E402
 from safe_ragged._core.layouts import Slices  # noqa: E402
+from safe_ragged.kernels.gates import activate  # noqa: E402
 from safe_ragged.kernels.gemm import Problem, Rows, Sorted, Unsorted, sm90  # noqa: E402
 from safe_ragged.kernels.gemm.kernel import Tiles  # noqa: E402
 from safe_ragged.kernels.gemm.portable import batch, ragged, table, vector, weight_grad  # noqa: E402
@@ -151,6 +152,14 @@ def test_every_shipped_tile(kernels, kernel, k_major, choice):
             got = (batch if is_masked else vector).KERNEL.launch(problem._replace(gate=gate), choice).rows.values
             expected = pre if gate is None else apply_gate(pre.float(), gate).bfloat16()
             torch.testing.assert_close(got, expected)
+
+
+def test_the_exact_gelu_has_the_precision_of_float32(kernels):
+    sizes = torch.cat([torch.linspace(0, 9, 2000), torch.logspace(-30, 38, 500)])
+    gating = torch.stack([sizes, -sizes])
+    got = activate(torch.cat([gating, torch.ones_like(gating)], 1).to(kernels.device), Gate("geglu")).cpu()
+    expected = gating.double() * torch.special.ndtr(gating.double())
+    assert ((got - expected).abs() <= 2e-7 * torch.maximum(expected, sizes.clamp(max=1))).all()
 
 
 @pytest.mark.gpu
