@@ -117,14 +117,15 @@ def key_of(problem: Problem) -> Key:
 
 def _narrow(problem: Problem, rows: int) -> Tiles:
     """Memory bounds the products that are as wide as an adapter's rank, so one choice serves every GPU."""
+    n = min(power_of_two(problem.width, 16), 64)
     if problem.grad is not None:
         m, k, operand = 128, 64, problem.grad.values
     else:
         # In full precision a step is one chain of roundings, and the next product inherits their error.
         m, operand = 16 if rows <= 24 else 64, problem.x.values
-        k = 32 if precision(operand) == "ieee" else 128
-    rank = problem.width
-    return Tiles(m, min(power_of_two(rank, 16), 64), k // 2 if operand.dtype == torch.float32 or rank > 32 else k, 4, 3)
+        # Short slices make few programs, whose time is that of their steps in turn.
+        k = 32 if precision(operand) == "ieee" else 256 if m == n == 16 else 128
+    return Tiles(m, n, k // 2 if operand.dtype == torch.float32 or n > 32 else k, 4, 3)
 
 
 def tiles(problem: Problem) -> Tiles:
