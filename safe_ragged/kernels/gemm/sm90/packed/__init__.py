@@ -4,7 +4,6 @@ In the tiles, `n` counts a tile's rows of weights, and `warps` those of its cons
 """
 
 import functools
-import math
 
 import torch
 
@@ -174,18 +173,20 @@ def _why_not_vector(problem: Problem) -> str | None:
         return reason
     if projection.format.bits != 8 or projection.extra is not None:
         return "the matrices are not packed in 8 bits, or have zero points"
-    if problem.n_in % 128 or not _in_blocks_of(16, problem) or not _rounds_rows_by((0, 128), problem):
-        return "the input width is no multiple of 128, or a block has another size"
+    if not _in_blocks_of(16, problem) or not _rounds_rows_by((0, 128), problem):
+        return "a block's inputs are no multiple of 16, or the rows are rounded in other blocks than 128"
     return "its order of sums is not batch invariant" if problem.invariant else None
 
 
-def _vector_choices(problem: Problem) -> list[Tiles]:
-    return [Tiles(1, n, math.gcd(problem.n_in, 512), 1, 1) for n in (8, 4)]
+_VECTOR_TILES = [*(Tiles(1, 8, k, 1, 1) for k in (512, 256, 128)), Tiles(1, 4, 512, 1, 1)]
 
 
 def _vector_tiles(problem: Problem) -> Tiles:
-    """A program that is launched early takes the first free SM, so long sums must be many."""
-    return _vector_choices(problem)[problem.n_in > 4096]
+    """The longest step that leaves at most an eighth of the sum's places empty."""
+    n_in, (*long_steps, shortest, narrow) = problem.n_in, _VECTOR_TILES
+    if n_in > 4096:  # a program that is launched early takes the first free SM, so long sums must be many
+        return narrow
+    return next((its for its in long_steps if 7 * cdiv(n_in, its.k) * its.k <= 8 * n_in), shortest)
 
 
 def _launch_vector(problem: Problem, tiles: Tiles) -> Result:
@@ -195,9 +196,8 @@ def _launch_vector(problem: Problem, tiles: Tiles) -> Result:
 
 
 VECTOR = Kernel(
-    "Hopper 8-bit vector", (Kind.BY_SLOT,), _why_not_vector, _vector_tiles, _vector_choices, _launch_vector,
-    has_partial_steps=False,
-)  # fmt: skip
+    "Hopper 8-bit vector", (Kind.BY_SLOT,), _why_not_vector, _vector_tiles, lambda _: _VECTOR_TILES, _launch_vector
+)
 FP8 = Kernel(
     "Hopper FP8", (Kind.SORTED,), _why_not_fp8, _fp8_tiles, lambda _: _FP8_TILES, functools.partial(_launch, "fp8"),
     fuses=_fp8_fuses,

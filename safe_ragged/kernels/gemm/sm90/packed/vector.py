@@ -39,14 +39,22 @@ def _whole_scale(Row, k_stride, N_IN: gl.constexpr, POWER_OF_TWO: gl.constexpr):
 
 
 @gluon.jit
-def _load_step(Words, w, expert, rows, first, mask, BLOCKS: gl.constexpr, PACKING: gl.constexpr):
-    """The weights from block `first` on, and what is stored for each thread's 16. They stay in words until used."""
+def _load_step(Words, places, w, expert, rows, first, mask, N_IN: gl.constexpr, PACKING: gl.constexpr):
+    """The weights from block `first` on, and what is stored for each thread's 16. They stay in words until used.
+
+    `places` count a step's words. Past the last input all is 0, since a stray code could be NaN.
+    """
+    BLOCKS: gl.constexpr = places.shape[1]
     THREADS: gl.constexpr = _layout(BLOCKS, 1)
     ins = 128 * (first + gl.arange(0, BLOCKS, gl.SliceLayout(0, gl.SliceLayout(2, THREADS)))[None, :][:, :, None])
     if PACKING.block_in % 128 != 0:
         ins += 16 * gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(1, THREADS)))[None, :][:, None, :]
     outs = gl.convert_layout(rows, gl.SliceLayout(1, gl.SliceLayout(2, THREADS)), True)[:, None][:, :, None]
-    return gl.load(Words + 32 * first, mask=mask), codes(PACKING.format).load(w, expert, outs, ins, mask, PACKING)
+    if N_IN % (128 * BLOCKS) == 0:
+        words = gl.load(Words + 32 * first, mask=mask)
+    else:
+        words, mask = gl.load(Words + 32 * first, mask & (32 * first + places < N_IN // 4), 0), mask & (ins < N_IN)
+    return words, codes(PACKING.format).load(w, expert, outs, ins, mask, PACKING)
 
 
 @gluon.jit(do_not_specialize=["map_length", "n_experts"])
@@ -56,7 +64,7 @@ def byte_slot_kernel(
     GATE: gl.constexpr, PAIRING: gl.constexpr, PACKING: gl.constexpr, ROW_BLOCK: gl.constexpr,
     POWER_OF_TWO: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
-    """A step is `[BN, BLOCKS, 128]`, and `BLOCKS` of 128 divide `N_IN`. Arguments are as for `slot_matmul_kernel`."""
+    """A step is `[BN, BLOCKS, 128]`, and 16 divides `N_IN`. Arguments are as for `slot_matmul_kernel`."""
     if GATE is not None:
         await_inputs(OVERLAP)
     slot = gl.program_id(1)
@@ -69,9 +77,9 @@ def byte_slot_kernel(
     ROW: gl.constexpr = gl.SliceLayout(0, LAYOUT)
     blocks, words = gl.arange(0, BLOCKS, gl.SliceLayout(1, ROW))[:, None], gl.arange(0, 32, gl.SliceLayout(0, ROW))
     Words = row_pointers(w.matrices, expert, rows).to(gl.pointer_type(gl.int32))[:, None][:, :, None]
-    Words = gl.multiple_of(Words, [16, 16, 16]) + (32 * blocks + words[None, :])[None, :, :]
-    kept = expert >= 0
-    coming = _load_step(Words, w, expert, rows, 0, kept, BLOCKS, PACKING)
+    places, kept = (32 * blocks + words[None, :])[None, :, :], expert >= 0
+    Words = gl.multiple_of(Words, [16, 16, 16]) + places
+    coming = _load_step(Words, places, w, expert, rows, 0, kept, N_IN, PACKING)
     if GATE is None:  # the projection up has waited for the ids, so the first step is read while that still runs
         await_inputs(OVERLAP)
         gl.store(RowOf + slot, gl.where(kept, slot, -1), mask=n == 0)
@@ -85,13 +93,17 @@ def byte_slot_kernel(
             whole = _whole_scale(Row, k_stride, N_IN, POWER_OF_TWO)
         THREADS: gl.constexpr = _layout(BLOCKS, 1)
         sums = gl.zeros([BN, BLOCKS, 8], gl.float32, THREADS)
-        for first in range(0, N_IN // 128, BLOCKS):
-            row = gl.load(Row + (128 * first + ks).to(gl.int64) * k_stride).to(gl.float32)
+        N_BLOCKS: gl.constexpr = (N_IN + 127) // 128
+        for first in range(0, N_BLOCKS, BLOCKS):
+            is_input = (128 * first + ks < N_IN) | (N_IN % (128 * BLOCKS) == 0)
+            row = gl.load(Row + (128 * first + ks).to(gl.int64) * k_stride, is_input, 0).to(gl.float32)
             packed, stored = coming
-            coming = _load_step(Words, w, expert, rows, first + BLOCKS, first + BLOCKS < N_IN // 128, BLOCKS, PACKING)
+            coming = _load_step(
+                Words, places, w, expert, rows, first + BLOCKS, first + BLOCKS < N_BLOCKS, N_IN, PACKING
+            )
             if ROW_BLOCK > 128:
                 row = (row * gl.div_rn(1.0, whole)).to(gl.float8e4nv).to(gl.float32) * whole
-            elif ROW_BLOCK == 128:
+            elif ROW_BLOCK > 0:
                 row, row_scales = scale_for_e4m3(row, POWER_OF_TWO)
                 row = row.to(gl.float8e4nv).to(gl.float32) * row_scales
             v = codes(PACKING.format).values(packed)
