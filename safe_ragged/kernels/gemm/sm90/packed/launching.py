@@ -33,7 +33,7 @@ class _Consumer(NamedTuple):
     """Whether each consumer has its own box of each side. If not, a side is one box."""
     takes_e4m3: bool
     stored_rows: int | None
-    """The rows of one store, if not all of the tile's."""
+    """The rows of one store, if not all of the tile's. In float32 there is room for half as many."""
     halvings: int
     """How often it halves the rows of a short tile."""
 
@@ -42,7 +42,7 @@ _CONSUMERS = {
     "decoding": _Consumer(has_own_boxes=True, takes_e4m3=False, stored_rows=None, halvings=2),
     "mixed": _Consumer(has_own_boxes=True, takes_e4m3=True, stored_rows=None, halvings=1),
     "fp8": _Consumer(has_own_boxes=False, takes_e4m3=True, stored_rows=64, halvings=0),
-    "transposed": _Consumer(has_own_boxes=False, takes_e4m3=False, stored_rows=32, halvings=1),
+    "transposed": _Consumer(has_own_boxes=False, takes_e4m3=False, stored_rows=64, halvings=1),
 }
 
 
@@ -114,6 +114,7 @@ def _matrices(projection: Projection, variant: Variant) -> Descriptor:
 def _outputs(out: Tensor, saved: Tensor | None, variant: Variant) -> list[Descriptor | None]:
     """The descriptors of `Outputs`."""
     rows, box = _CONSUMERS[variant.consumer].stored_rows or variant.m, variant.box
+    rows //= cdiv(out.element_size(), 2)
     result = ragged_descriptor(out, rows, box, _layout(out, 1, 1, rows, box))
     if saved is None:
         return [result, None, None]

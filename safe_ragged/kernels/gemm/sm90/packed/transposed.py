@@ -165,7 +165,8 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
         total = add_update(total, buffer, columns, update_rows(operands.update, tile, across, P), P)
     total = total.reshape([2, 4, 2, 8, M])  # as in `_operand_inputs`
     total = total.permute([4, 1, 3, 0, 2]) if P.bits == 4 else total.permute([4, 1, 0, 3, 2])
-    pieces = cut_rows(total.reshape([M, 128]), 32)
-    for i in gl.static_range(M // 32):
-        store_box(outputs.rows, buffer, pieces[i], tile.start, tile.height, 32 * i, column)
+    ROWS: gl.constexpr = buffer.shape[-2]
+    pieces = cut_rows(total.reshape([M, 128]), ROWS)
+    for i in gl.static_range(M // ROWS):
+        store_box(outputs.rows, buffer, pieces[i], tile.start, tile.height, ROWS * i, column)
     return at
