@@ -61,7 +61,7 @@ def _sigmoid(x):
 
 @triton.jit
 def _normal_cdf(x):
-    """Within 1e-7, in a third of the instructions of `tl.erf`.
+    """Within 2e-7, in fewer than half the instructions of `tl.erf`.
 
     The polynomial is a minimax fit to the tail's logarithm, weighted by the tail. It keeps falling, so needs no clamp.
     """

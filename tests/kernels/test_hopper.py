@@ -252,6 +252,17 @@ def test_the_kernels_compile_and_fit(kind):
 
 
 @pytest.mark.any_triton
+@pytest.mark.parametrize("kind", ["mxfp4", "zero_points"])
+def test_the_backward_pass_fits_shared_memory(kind):
+    """In float16, the activation's gradient is stored in float32."""
+    arguments = layer(kind, 20, "cpu")
+    with compile_only("sm_90") as compiled, watching() as products:
+        moe_experts(**arguments | {"x": arguments["x"].detach().requires_grad_()}).sum().backward()
+    assert [product.kernel for product in products[2:]] == ["Hopper transposed"] * 2
+    assert max(kernel.metadata.shared for kernel in compiled) <= 227 * 1024
+
+
+@pytest.mark.any_triton
 @pytest.mark.parametrize(("name", "n_tokens"), [("int4", 20), ("mxfp4", 80)])
 def test_a_sum_of_one_step_stays_on_hopper_and_ptxas_compiles_it_rightly(name, n_tokens, monkeypatch):
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **details: None)  # constants go to JSON
