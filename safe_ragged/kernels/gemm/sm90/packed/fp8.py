@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 from ....formats.codes import scale_value
 from ....rounding import scale_for_e4m3
 from ..pipeline import advance, skip, store_box
-from .epilogue import activate, add_biases, add_update, rounded, update_columns, update_lanes, update_rows
+from .epilogue import activate, add_update, rounded, update_columns, update_lanes, update_rows
 from .gatherer import await_stage
 from .variant import row_pointers, weight_rows
 
@@ -40,8 +40,11 @@ def _multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P
     BY_OUTPUT: gl.constexpr = P.block_in >= P.n_in
     lanes = 64 * ME + gl.arange(0, 64, gl.SliceLayout(1, MMA))
     RowScales = operands.row_scales + (tile.start + gl.minimum(lanes, tile.height - 1)).to(gl.int64) * P.row_scales
-    # A thread cannot hold the scales of all its outputs during the sum, so it fetches one, and they are shared later.
-    Scales = _side_scales(w, tile, gl.arange(0, P.box, gl.BlockedLayout([1], [32], [4], [0])) if BY_OUTPUT else 0, P)
+    # A thread cannot hold all its outputs' scales or biases during the sum, so it fetches one, to be shared later.
+    outs = gl.arange(0, P.box, gl.BlockedLayout([1], [32], [4], [0]))
+    Scales = _side_scales(w, tile, outs if BY_OUTPUT else 0, P)
+    if w.bias is not None:
+        biases = [gl.load(row_pointers(w.bias, tile.expert, weight_rows(n, outs, i, P))) for i in (0, 1)]
     row_scales, first_scale, second_scale = gl.load(RowScales), gl.load(Scales[0]), gl.load(Scales[1])
     first, second = gl.zeros([64, P.box], gl.float32, MMA), gl.zeros([64, P.box], gl.float32, MMA)
     part = gl.zeros([64, P.box], gl.float32, MMA)
@@ -74,7 +77,9 @@ def _multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P
         rows = update_rows(operands.update, tile, 64 * ME + down, P)
         columns = [update_columns(operands.update, tile, weight_rows(n, across, side, P), P) for side in (0, 1)]
         first, second = add_update(first, buffer, rows, columns[0], P), add_update(second, buffer, rows, columns[1], P)
-    first, second = add_biases(first, second, w, tile, gl.arange(0, P.box, gl.SliceLayout(0, MMA)), P)
+    if w.bias is not None:
+        first += gl.convert_layout(biases[0].to(gl.float32), gl.SliceLayout(0, MMA))[None, :]
+        second += gl.convert_layout(biases[1].to(gl.float32), gl.SliceLayout(0, MMA))[None, :]
     if outputs.saved_left is not None:
         column = 2 * n if P.pairing == "adjacent" else n
         store_box(outputs.saved_left, buffer, first, tile.start, tile.height, 64 * ME, column)
