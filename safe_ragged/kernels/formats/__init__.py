@@ -34,13 +34,15 @@ class PairDecoder(NamedTuple):
     """`(words, factors, PAIR, APART, DTYPE)`: two weights of each word."""
     rest: triton.JITFunction | None
     """`(w, expert, outs, first, exists, P)`: loads the float32 factor that the pairs lack, if they lack one."""
+    two_factors: triton.JITFunction | None = None
+    """`(low, high, DTYPE)`: `factors` with a scale for each half of a pair, if that is quicker than two calls."""
 
 
 @triton.constexpr_function
 def pair_decoder(name):
     return {
         "mxfp4": PairDecoder(mxfp4.factors, mxfp4.pair, None),
-        "nvfp4": PairDecoder(nvfp4.factors, nvfp4.pair, nvfp4.rest),
+        "nvfp4": PairDecoder(nvfp4.factors, nvfp4.pair, nvfp4.rest, nvfp4.two_factors),
         "fp8": PairDecoder(fp8.factors, fp8.pair, block_scales),
         "int4": PairDecoder(int4.factors, int4.pair, None),
         "int8": PairDecoder(int8.factors, int8.pair, block_scales),

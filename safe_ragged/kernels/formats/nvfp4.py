@@ -20,10 +20,15 @@ def decode(w, expert, outs, is_out, first, n_ins, INS: tl.constexpr, PACKING: tl
 
 
 @triton.jit
-def factors(scales, zeros, outs, DTYPE: tl.constexpr):
-    """The scale, times as much of what `e2m1_pair` lacks as the dtype can hold."""
-    both = e4m3_pair(permute(scales.to(tl.uint32), 0, 0), 0, DTYPE)
+def two_factors(low, high, DTYPE: tl.constexpr):
+    """Each scale, times as much of what `e2m1_pair` lacks as the dtype can hold."""
+    both = e4m3_pair(permute(low.to(tl.uint32), high.to(tl.uint32), 0x40), 0, DTYPE)
     return (times(both, power_bits(bias_of(DTYPE) - 9, DTYPE), DTYPE),)
+
+
+@triton.jit
+def factors(scales, zeros, outs, DTYPE: tl.constexpr):
+    return two_factors(scales, scales, DTYPE)
 
 
 @triton.jit

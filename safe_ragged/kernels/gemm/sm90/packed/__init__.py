@@ -16,9 +16,9 @@ from .. import why_not_gluon
 
 # The staging kernel unrolls its loop over a token's slots, and holds a block of a row in registers.
 MOST_K, _MOST_COLUMNS = 32, 2**15
-# In an average slice. On an H200, decoding the matrices for each tile was faster for int4 and FP8 at 512 rows, and
-# unpacking them once for MXFP4 at 1,024. An H100's slower memory makes unpacking dearer.
-_MOST_TRANSPOSED_ROWS = 768
+# In an average slice. On an H200, decoding the matrices for each tile is still as fast as unpacking them once at 1,024
+# rows, or faster. An H100's slower memory makes unpacking dearer.
+_MOST_TRANSPOSED_ROWS = 1536
 
 
 def _why_not(problem: Problem, transposed: bool = False) -> str | None:
