@@ -39,7 +39,7 @@ def side_rows(tile, ME: gl.constexpr, P: gl.constexpr):
 
 
 @gluon.jit
-def load_words(pipeline, at, ME: gl.constexpr, P: gl.constexpr):
+def _load_words(pipeline, at, ME: gl.constexpr, P: gl.constexpr):
     """For each side, a tuple with a word from each chunk."""
     boxes = [pipeline.weights.index((at.stage * P.boxes + ME) * 2 + side) for side in (0, 1)]
     words = [box.load(gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0])) for box in boxes]
@@ -100,7 +100,7 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
         coming = _load_scales(w, tile, rows, step + 1, P)
         if not P.gathers:
             await_stage(pipeline, at, P)
-        words, pending = load_words(pipeline, at, ME, P), total
+        words, pending = _load_words(pipeline, at, ME, P), total
         for part in gl.static_range(P.k // 64):  # each is decoded while the one before is multiplied
             sides = [arrange(decoder(P.decoder).decode(words[i], factors[i], part, codes(P.format), P)) for i in (0, 1)]
             left = gl.convert_layout(join_sides(sides[0], sides[1], P), gl.DotOperandLayout(0, MMA, 2), True)
@@ -108,12 +108,15 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
             pending = warpgroup_mma(left, right, pending, is_async=True)
             if part > 0 and part < P.k // 64 - 1:  # frees the registers of the part before
                 pending = warpgroup_mma_init(warpgroup_mma_wait(1, deps=[pending]))
+            if part == 0 and P.gathers and w.zero_points is not None:  # with those, two parts' weights would spill
+                pending = warpgroup_mma_init(warpgroup_mma_wait(0, deps=[pending]))
         total = warpgroup_mma_wait(0, deps=[pending])
         mbarrier.arrive(pipeline.empty.index(at.stage))
         at = advance(pipeline, at)
 
     summed = _operand_rows(tile, gl.arange(0, 2 * P.box, gl.SliceLayout(1, MMA)), ME, P)
-    finish_tile(outputs, buffer, decoder(P.decoder).finish(total, w, tile.expert, summed, P), tile, operands, ME, P)
+    total = decoder(P.decoder).finish(total, w, tile.expert, summed, codes(P.format), P)
+    finish_tile(outputs, buffer, total, tile, operands, ME, P)
     return at
 
 

@@ -38,9 +38,10 @@ def _copy_step(Tokens, sources, pipeline, at, height, step, P: gl.constexpr):
     )
     columns = step * P.k + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
     for piece in range(gl.cdiv(height, _PIECE)):
-        Rows = Tokens + columns + sources.index(piece).load(gl.SliceLayout(1, LAYOUT)).to(gl.int64)[:, None] * P.n_in
+        tokens = sources.index(piece).load(gl.SliceLayout(1, LAYOUT)).to(gl.int64)
+        Rows = Tokens + columns + tokens[:, None] * P.row_width
         for panel in gl.static_range(P.k // WIDTH):
-            exists = None if P.n_in % P.k == 0 else columns < P.n_in - panel * WIDTH
+            exists = None if P.row_width % P.k == 0 else columns < P.row_width - panel * WIDTH
             box = pieces.index(panel * (P.m // _PIECE) + piece)
             copy_async(box, Rows + panel * WIDTH, mask=exists, cache_modifier=".cg")
 
@@ -55,15 +56,12 @@ def _await_tile(pipeline, opened, at):
 def gather(Tokens, TokenOf, pipeline, opened, P: gl.constexpr, OVERLAP: gl.constexpr):
     """`Tokens` is dense, and `TokenOf` comes from our own sort."""
     await_inputs(OVERLAP)
-    sources = gl.allocate_shared_memory(gl.int32, [P.m // _PIECE, _PIECE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    lanes, at = gl.arange(0, _PIECE, gl.BlockedLayout([1], [32], [WARPS], [0])), first_cursor(False)
+    whole = gl.allocate_shared_memory(gl.int32, [P.m], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    sources = reinterpret(whole, gl.int32, [P.m // _PIECE, _PIECE], whole.layout)
+    lanes, at = gl.arange(0, P.m, gl.BlockedLayout([1], [32], [WARPS], [0])), first_cursor(False)
     tile = _await_tile(pipeline, opened, at)
     while tile.height > 0:
-        found = ()
-        for piece in gl.static_range(P.m // _PIECE):
-            found += (gl.load(TokenOf + tile.start + gl.minimum(piece * _PIECE + lanes, tile.height - 1)),)  # type: ignore[assignment]
-        for piece in gl.static_range(P.m // _PIECE):
-            sources.index(piece).store(found[piece])
+        whole.store(gl.load(TokenOf + tile.start + lanes, mask=lanes < tile.height, other=0))
         for step in range(P.steps):
             mbarrier.wait(opened.index(at.stage), at.phase)
             _copy_step(Tokens, sources, pipeline, at, tile.height, step, P)

@@ -7,7 +7,7 @@
 
 Shared memory holds the `Pipeline`, whose stage is `[m, k]` rows and the packed `[box, k]` boxes of a tile's two sides,
 and a buffer for each consumer's results. `pipeline` tells what its barriers guard. Scales, biases and LoRA's operands
-go straight from global memory to the consumers' registers.
+are loaded by the consumers, straight from global memory.
 
 The kernel before it must be one of ours that writes only rows and the counter. The routing is older than that, and so
 the producer reads it, and the first weights, before it waits for that kernel.
@@ -17,7 +17,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ..pipeline import await_tile, first_cursor, make_barriers, make_pipeline
+from ..pipeline import await_tile, first_cursor, make_barriers, make_pipeline, skip
 from . import decoding, fp8, gatherer, mixed, transposed
 from .producer import produce
 from .variant import Operands, Outputs
@@ -48,10 +48,15 @@ def _consume(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
 
 @gluon.jit
 def _consumer(outputs, buffer, pipeline, operands, ME: gl.constexpr, P: gl.constexpr):
+    """Unless they share their columns, the second consumer may have none in the last tile of a row."""
+    HAS_IDLE_TILES: gl.constexpr = P.consumer != "fp8" and (P.tiles_n - 1) * P.n + ME * P.box >= P.n_out
     at = first_cursor(False)
     tile = await_tile(pipeline, at)
     while tile.height > 0:
-        at = _consume(outputs, buffer, pipeline, at, tile, operands, ME, P, P.m)
+        if HAS_IDLE_TILES and tile.column + ME * P.box >= P.n_out:
+            at = skip(pipeline, at, P.steps)
+        else:
+            at = _consume(outputs, buffer, pipeline, at, tile, operands, ME, P, P.m)
         tile = await_tile(pipeline, at)
     tma.store_wait(0)
 

@@ -20,7 +20,7 @@ from . import MOST_K
 from .formats import decoder_name, transposed_decoder_name
 from .kernel import packed_matmul_kernel
 from .producer import Blocks, Slots
-from .staging import stage
+from .staging import stage, staged_width
 from .variant import Variant
 
 _REGISTERS_PER_SM = 2**16
@@ -75,7 +75,9 @@ def _variant(problem: Problem, tiles: Tiles, consumer: str, at_launch: int) -> V
     dtype = problem.out_dtype if its.takes_e4m3 else problem.x.values.dtype
     consumers, side, pairing = tiles.warps // 4, tiles.n // 2, pairing_of(gate)
     n, boxes = tiles.n if pairing == "none" else side, consumers if its.has_own_boxes else 1
-    producer = 24 if (consumers, tiles.occupancy) == (2, 1) else 32  # the widest tiles' consumers spill below 240
+    gathers = _gathers(problem, tiles)
+    # Beside the largest tiles, the producer keeps the least that it or the gatherer can work with.
+    producer = 32 if (consumers, tiles.occupancy) != (2, 1) else 40 if gathers else 24
     name_of = transposed_decoder_name if problem.transposed else decoder_name
     return Variant(
         consumer, "" if its.takes_e4m3 else name_of(projection, dtype), packing.format,
@@ -94,7 +96,7 @@ def _variant(problem: Problem, tiles: Tiles, consumer: str, at_launch: int) -> V
         # Each row count is a branch of its own. With one step they have no loop, and share their wgmma descriptors'
         # arithmetic. ptxas 12.8, which Triton 3.6 and 3.7 bring, then leaves a part of that in the wrong branch.
         least_m=max(tiles.m >> its.halvings, 8) if n_in > tiles.k else tiles.m,
-        gathers=_gathers(problem, tiles), group=tiles.group,
+        gathers=gathers, row_width=staged_width(problem, its.takes_e4m3), group=tiles.group,
         top_k=int(problem.unsorted.expert_ids.shape[1]) if problem.kind is Kind.BY_SLOT else 0,
     )  # fmt: skip
 

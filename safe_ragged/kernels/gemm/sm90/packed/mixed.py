@@ -10,11 +10,19 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from ..pipeline import advance
-from .decoding import finish_tile, join_sides, load_words, side_rows
+from .decoding import finish_tile, join_sides, side_rows
 from .epilogue import sum_layout
 from .formats import byte_decoder
 from .gatherer import await_stage
-from .words import concatenate
+from .words import concatenate, cut_blocks
+
+
+@gluon.jit
+def _load_words(pipeline, at, ME: gl.constexpr, P: gl.constexpr):
+    """For each side, a tuple with the four words of a thread's chunk in each part."""
+    boxes = [pipeline.weights.index((at.stage * P.boxes + ME) * 2 + side) for side in (0, 1)]
+    words = [box.load(gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0])).reshape([P.box, 2, 4, 4]) for box in boxes]
+    return [cut_blocks(side.permute([0, 1, 3, 2]).reshape([P.box, 8, 4])) for side in words]
 
 
 @gluon.jit
@@ -89,9 +97,9 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
     total, product = gl.zeros([2 * P.box, M], gl.float32, MMA), gl.zeros([2 * P.box, M], gl.float32, MMA)
     # One loop for steps and passes. Out of an inner one the compiler would hoist more than the registers hold.
     while step < P.steps:
-        stored, row_scales = [byte_decoder(P.format).prepare(coming[0][i]) for i in (0, 1)], coming[1]
+        stored, row_scales = coming
         await_stage(pipeline, at, P)
-        words, is_done = load_words(pipeline, at, ME, P), gl.to_tensor(True)
+        words, is_done = _load_words(pipeline, at, ME, P), gl.to_tensor(True)
         if HAS_BASE and is_wide:
             words, bases, factors, ceilings, is_done = _next_pass(words, stored, units, ceilings, MMA, P)
         step += is_done.to(gl.int32)

@@ -25,9 +25,9 @@ def reorder(rows, BITS: tl.constexpr, ROW_BITS: tl.constexpr):
 @triton.jit(do_not_specialize=["map_length", "n_experts", "n_sources"])
 def stage_rows_kernel(
     Out, Scales, RowOf, Counters, X, Ids, Map, token_stride, rank_stride, map_stride, map_length, n_experts,
-    row_stride, column_stride, Gather, n_sources, WIDTH: tl.constexpr, K: tl.constexpr, COPIES: tl.constexpr,
-    ROWS: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, BITS: tl.constexpr, ROUNDS: tl.constexpr,
-    POWER_OF_TWO: tl.constexpr, ONCE: tl.constexpr, OVERLAP: tl.constexpr,
+    row_stride, column_stride, Gather, n_sources, WIDTH: tl.constexpr, PADDED: tl.constexpr, K: tl.constexpr,
+    COPIES: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, BITS: tl.constexpr,
+    ROUNDS: tl.constexpr, POWER_OF_TWO: tl.constexpr, ONCE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program reads `ROWS` of `X`, and writes `COPIES` of each, or with `ONCE` only of its `Scales`, for e4m3.
 
@@ -45,11 +45,15 @@ def stage_rows_kernel(
         slot = own * COPIES + j
         targets += [slot if Ids is not None or RowOf is None else tl.load(RowOf + slot, mask=is_row, other=-1)]
     columns = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
-    source, exists = own, (columns < WIDTH) & is_row
+    inputs = columns
+    if Scales is not None and BITS == 4:  # of each 128 inputs, a thread's four words come from one chunk
+        words = columns // 8
+        inputs = (words // 16 * 16 + words % 4 * 4 + words // 4 % 4) * 8 + columns % 8
+    source, exists = own, (inputs < WIDTH) & is_row
     if Gather is not None:
         source = tl.load(Gather + own).to(tl.int64)
         exists &= (source >= 0) & (source < n_sources)
-    values = tl.load(X + source * row_stride + columns.to(tl.int64) * column_stride, mask=exists, other=0)
+    values = tl.load(X + source * row_stride + inputs.to(tl.int64) * column_stride, mask=exists, other=0)
     if ROUNDS:
         values, scales = scale_for_e4m3(values, POWER_OF_TWO)
         if Scales is None:
@@ -57,11 +61,11 @@ def stage_rows_kernel(
     values = reorder(values.to(Out.dtype.element_ty), BITS, 16 if Scales is None else 8)
     N_BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     if ONCE:
-        tl.store(Out + own * WIDTH + columns, values, mask=(columns < WIDTH) & is_row)
+        tl.store(Out + own * PADDED + columns, values, mask=(columns < PADDED) & is_row)
     for j in tl.static_range(COPIES):
         row, kept = targets[j].to(tl.int64), (targets[j] >= 0) & is_row
         if not ONCE:
-            tl.store(Out + row * WIDTH + columns, values, mask=(columns < WIDTH) & kept)
+            tl.store(Out + row * PADDED + columns, values, mask=(columns < PADDED) & kept)
         if Scales is not None:
             tl.store(Scales + row * N_BLOCKS + blocks, scales, mask=(blocks < N_BLOCKS) & kept)
     tl.store(Counters + tl.arange(0, 2), 0, mask=(tl.program_id(0) == 0) & (tl.program_id(1) == 0))
@@ -76,6 +80,12 @@ def stage_rows_kernel(
 def reset_counters_kernel(Counters, OVERLAP: tl.constexpr):
     await_inputs(OVERLAP)
     tl.store(Counters + tl.arange(0, 2), 0)
+
+
+def staged_width(problem: Problem, in_e4m3: bool) -> int:
+    """With the zeros that the order of `words` needs."""
+    unit = 128 if in_e4m3 and problem.projection.format.bits == 4 else 1
+    return cdiv(int(problem.n_in), unit) * unit
 
 
 def stage(problem: Problem, in_e4m3: bool, by_token: bool) -> tuple[Tensor, Staged]:
@@ -101,8 +111,9 @@ def stage(problem: Problem, in_e4m3: bool, by_token: bool) -> tuple[Tensor, Stag
     else:
         gather = problem.gather
     rounds = format.input_block > 0 and not problem.transposed
-    block = power_of_two(min(format.input_block, width), 32) if rounds else 128
-    rows = empty(x, (x.shape[0] if by_token else grouping.n_rows, width), torch.float8_e4m3fn if in_e4m3 else x.dtype)
+    block = power_of_two(min(format.input_block, width), 128 if in_e4m3 else 32) if rounds else 128
+    padded = staged_width(problem, in_e4m3)
+    rows = empty(x, (x.shape[0] if by_token else grouping.n_rows, padded), torch.float8_e4m3fn if in_e4m3 else x.dtype)
     scales = empty(x, (grouping.n_rows, cdiv(width, block)), torch.float32) if in_e4m3 else None
     columns = max(block, 1024)
     # With a program for each of many short rows, starting the programs would take longer than the copy.
@@ -110,7 +121,7 @@ def stage(problem: Problem, in_e4m3: bool, by_token: bool) -> tuple[Tensor, Stag
     launch(
         stage_rows_kernel, (cdiv((x if gather is None else gather).shape[0], height), cdiv(width, columns)), rows,
         scales, row_indx, counters, x, *ids, problem.projection.shape[0], *x.stride(), gather, x.shape[0],
-        WIDTH=width, K=k, COPIES=copies, ROWS=height, BLOCKS=columns // block, BLOCK=block,
+        WIDTH=width, PADDED=padded, K=k, COPIES=copies, ROWS=height, BLOCKS=columns // block, BLOCK=block,
         BITS=0 if problem.transposed else format.bits, ROUNDS=rounds, POWER_OF_TWO=format.input_power_of_two,
         ONCE=by_token, follows=not problem.is_first_launch, num_warps=4 if height > 1 else min(columns // 512, 16),
     )  # fmt: skip

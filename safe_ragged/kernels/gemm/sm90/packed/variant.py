@@ -59,6 +59,8 @@ class Variant(NamedTuple):
     """A short tile is multiplied with fewer rows than `m`, down to so many."""
     gathers: bool
     """Whether the rows come from the `gatherer`, and not through TMA."""
+    row_width: int
+    """`n_in`, and any padding."""
     group: int
     top_k: int
     """Without a sort, the slots of a token. It is 0 for sorted rows."""

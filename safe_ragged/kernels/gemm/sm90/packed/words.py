@@ -3,6 +3,9 @@
 The four threads of a quad each take one word from every chunk of 16 bytes. Of the `n` registers that a word becomes,
 number `j` gets every `n`th code from code `j` on. That takes the fewest instructions, but puts the inputs in another
 order than the tensor cores assume. `staging.reorder` gives the rows that order.
+
+For FP8 rows, a thread takes one whole chunk of every four, so that its words share their scale. That order spans 128
+inputs, so those rows are padded to a multiple of 128.
 """
 
 from triton.experimental import gluon

@@ -45,13 +45,13 @@ class Decoder(NamedTuple):
     decode: JITFunction
     """`(words, factors, PART, CODES, P)`: a thread's 16 weights among a step's inputs from `64 * PART` on."""
     finish: JITFunction
-    """`(sums, w, expert, rows, P)`: the sums times any factor that the weights still lack."""
+    """`(sums, w, expert, rows, CODES, P)`: the sums times any factor that the weights still lack."""
 
 
 @gluon.constexpr_function
 def decoder(name):
     return {
-        "general": Decoder(general.load_scales, general.prepare_scales, general.decode, common.as_summed),
+        "general": Decoder(general.load_scales, general.prepare_scales, general.decode, general.finish),
         "mxfp4": Decoder(mxfp4.load_scales, mxfp4.prepare_scales, mxfp4.decode, common.as_summed),
         "nvfp4": Decoder(nvfp4.load_scales, nvfp4.prepare_scales, nvfp4.decode, nvfp4.finish),
         "paired": Decoder(general.load_scales, paired.prepare_scales, paired.decode, paired.finish),
@@ -65,9 +65,7 @@ class ByteDecoder(NamedTuple):
     """
 
     load: JITFunction
-    """`(w, expert, rows, step, P)`: what is stored."""
-    prepare: JITFunction
-    """`(stored)`: from that to the form that the others take."""
+    """`(w, expert, rows, step, P)`: what is stored, for each part."""
     decode: JITFunction
     """`(words, stored, rows, base, PART)`: the even and the odd codes of each word of a part."""
     factors: JITFunction
@@ -81,10 +79,8 @@ class ByteDecoder(NamedTuple):
 @gluon.constexpr_function
 def byte_decoder(name):
     return {
-        "mxfp4": ByteDecoder(
-            mxfp4.load_step, mxfp4.exponents, mxfp4.decode_bytes, mxfp4.byte_factors, mxfp4.survey, mxfp4.window
-        ),
-        "int4": ByteDecoder(int4.load_step, int4.as_stored, int4.decode_bytes, int4.byte_factors),
+        "mxfp4": ByteDecoder(mxfp4.load_step, mxfp4.decode_bytes, mxfp4.byte_factors, mxfp4.survey, mxfp4.window),
+        "int4": ByteDecoder(int4.load_step, int4.decode_bytes, int4.byte_factors),
     }[name]
 
 

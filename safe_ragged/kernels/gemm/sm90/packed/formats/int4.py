@@ -54,11 +54,6 @@ def load_step(w, expert, rows, step, P: gl.constexpr):
 
 
 @gluon.jit
-def as_stored(stored):
-    return stored
-
-
-@gluon.jit
 def byte_factors(stored, base, PART: gl.constexpr):
     return stored[PART][0].to(gl.float32) * 512
 

@@ -8,7 +8,7 @@ from ......weights import Projection
 from .....formats.codes import scale_value
 from ..variant import row_pointers
 from ..words import word_layout
-from .common import e2m1_part, from_quad, has_scales_in_parts, quad, return_part, scale_part, take_part, weight_types
+from .common import e2m1_part, has_scales_in_parts, quad, return_part, scale_part, take_part, weight_types
 
 # e4m3 holds all codes times 2^6, and exactly so down to this many binades lower.
 _BINADES = gl.constexpr(11)
@@ -78,15 +78,9 @@ def decode(words, factors, PART: gl.constexpr, CODES: gl.constexpr, P: gl.conste
 
 @gluon.jit
 def load_step(w, expert, rows, step, P: gl.constexpr):
-    """Each thread of a quad has two of the eight scales. Past the last input, the last two stand in."""
-    Scales = row_pointers(w.scales, expert, rows).to(gl.pointer_type(gl.uint16))
-    return gl.load(Scales + gl.minimum(4 * step + quad(), P.n_in // 64 - 1)).to(gl.int32)
-
-
-@gluon.jit
-def exponents(stored):
-    pairs = [from_quad(stored, i) for i in (0, 1, 2, 3)]
-    return [(pairs[i // 2] >> i % 2 * 8) & 255 for i in (0, 1, 2, 3, 4, 5, 6, 7)]
+    """The exponent of a thread's block in each part. Past the last input, the last one stands in."""
+    Scales, first = row_pointers(w.scales, expert, rows), 8 * step + quad()
+    return [gl.load(Scales + gl.minimum(first + i, P.n_in // 32 - 1)).to(gl.int32) for i in (0, 4)]
 
 
 @gluon.jit
@@ -94,10 +88,11 @@ def survey(w, expert, rows, P: gl.constexpr):
     """An output's base is its highest exponent."""
     EACH: gl.constexpr = 8 if P.steps > 4 else 4
     steps = gl.arange(0, EACH, gl.SliceLayout(0, gl.SliceLayout(2, word_layout())))[None, :][:, :, None]
+    Pairs = row_pointers(w.scales, expert, rows).to(gl.pointer_type(gl.uint16))
     highest = gl.zeros([P.box, 1, 4], gl.int32, word_layout())
     lowest = highest + 255
     for first in range(0, P.steps, EACH):
-        stored = load_step(w, expert, rows, first + steps, P)
+        stored = gl.load(Pairs + gl.minimum(4 * (first + steps) + quad(), P.n_in // 64 - 1)).to(gl.int32)
         highest = gl.maximum(highest, gl.max(gl.maximum(stored >> 8, stored & 255), 1, keep_dims=True))
         lowest = gl.minimum(lowest, gl.min(gl.minimum(stored >> 8, stored & 255), 1, keep_dims=True))
     base = gl.max(highest, 2, keep_dims=True)
@@ -107,13 +102,11 @@ def survey(w, expert, rows, P: gl.constexpr):
 @gluon.jit
 def window(words, e, ceiling):
     """Of the blocks below `ceiling`, those that the highest one's base serves."""
-    base, lowest, kept = gl.zeros_like(e[0]), e[0], ()
+    below, kept = [gl.where(its < ceiling, its, 0) for its in e], ()
+    base = gl.max(gl.maximum(below[0], below[1]), 2, keep_dims=True)
     for i in gl.static_range(8):
-        base, lowest = gl.maximum(base, gl.where(e[i] < ceiling, e[i], 0)), gl.minimum(lowest, e[i])
-    for i in gl.static_range(8):
-        kept += (gl.where((e[i] < ceiling) & (e[i] >= base - _BINADES), words[i], 0),)
-    base = gl.max(base, 2, keep_dims=True)  # a quad's threads agree
-    return kept, base, base - _BINADES, lowest < base - _BINADES
+        kept += (gl.where((e[i // 4] < ceiling) & (e[i // 4] >= base - _BINADES), words[i], 0),)
+    return kept, base, base - _BINADES, gl.minimum(e[0], e[1]) < base - _BINADES
 
 
 @gluon.jit
@@ -132,8 +125,8 @@ _LOOK_UP = gl.constexpr(
 
 @gluon.jit
 def decode_bytes(words, e, rows, base, PART: gl.constexpr):
-    low, high, registers = 0x6C686000 - base * 0x08080800, 0x7C787470 - base * 0x08080808, ()
+    low, high, registers = 0x6C686000 + (e[PART] - base) * 0x08080800, 0x7C787470 + (e[PART] - base) * 0x08080808, ()
     for i in gl.static_range(4 * PART, 4 * PART + 4):
-        operands = [words[i], low + e[i] * 0x08080800, high + e[i] * 0x08080808]
+        operands = [words[i], low, high]
         registers += gl.inline_asm_elementwise(_LOOK_UP, "=r,=r,r,r,r", operands, (gl.int32,) * 2, True, 1)
     return registers
