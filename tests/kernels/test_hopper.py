@@ -121,7 +121,7 @@ def test_nan_stays_in_its_token_and_ids_go_through_the_map(kind, n_tokens):
 def any_codes(name, n_in, scales, **options):
     """Two matrices with 264 outputs. The second has every scale that there is, and the first only finite weights."""
     codes = random_bytes(2, 264, n_in if name in ("fp8", "int8") else n_in // 2)
-    group = {"nvfp4": 16, "int4": 128 if options else 32}.get(name, 32)
+    group = n_in if scales == "by channel" else {"nvfp4": 16, "int4": 128 if options else 32}.get(name, 32)
     shape = 2, 264, n_in // group
     if scales == "e8m0":  # neighbours lie up to 13 binades apart
         steps = torch.randint(14, shape) * (torch.arange(264)[:, None] >= 136) + torch.randint(2, shape)
@@ -134,7 +134,7 @@ def any_codes(name, n_in, scales, **options):
         scales = random_bytes(*shape)
         scales[0] &= 0xFE
     else:
-        scales = torch.randn(shape).to(scales)
+        scales = torch.randn(shape).to(torch.float32 if scales == "by channel" else scales)
     if name == "mxfp4":
         return QuantizedWeights.from_mxfp4(codes, scales, **options)
     if name == "nvfp4":
@@ -146,7 +146,7 @@ def any_codes(name, n_in, scales, **options):
         zero_points = random_bytes(*shape, dtype=torch.int8)
         return QuantizedWeights.from_int8(codes.view(torch.int8), scales, zero_points=zero_points)
     codes[0] &= 0xFE
-    return QuantizedWeights.from_fp8(codes.view(torch.float8_e4m3fn), scales, block=(1, 32))
+    return QuantizedWeights.from_fp8(codes.view(torch.float8_e4m3fn), scales, block=(1, group))
 
 
 @pytest.mark.hopper
@@ -167,6 +167,8 @@ def any_codes(name, n_in, scales, **options):
         ("int4", 288, torch.float16, torch.bfloat16, "decoding"),
         ("int4", 288, torch.float32, torch.float16, "decoding"),
         ("int4", 384, torch.bfloat16, torch.bfloat16, "4-bit by FP8"),
+        ("int4", 288, "by channel", torch.bfloat16, "4-bit by FP8"),
+        ("fp8", 288, "by channel", torch.bfloat16, "decoding"),
         ("int8", 288, torch.float32, torch.float16, "transposed"),
         ("fp8", 288, "e8m0", torch.bfloat16, "transposed"),
     ],

@@ -4,8 +4,8 @@ The four threads of a quad each take one word from every chunk of 16 bytes. Of t
 number `j` gets every `n`th code from code `j` on. That takes the fewest instructions, but puts the inputs in another
 order than the tensor cores assume. `staging.reorder` gives the rows that order.
 
-For FP8 rows, a thread takes one whole chunk of every four, so that its words share their scale. That order spans 128
-inputs, so those rows are padded to a multiple of 128.
+In `mixed`, a thread takes one whole chunk of every four, so that its words share their scale. The staging kernel loads
+the rows accordingly. That order spans 128 inputs, so it pads them to a multiple of 128.
 """
 
 from triton.experimental import gluon
