@@ -115,8 +115,7 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
         at = advance(pipeline, at)
 
     summed = _operand_rows(tile, gl.arange(0, 2 * P.box, gl.SliceLayout(1, MMA)), ME, P)
-    total = decoder(P.decoder).finish(total, w, tile.expert, summed, codes(P.format), P)
-    finish_tile(outputs, buffer, total, tile, operands, ME, P)
+    finish_tile(outputs, buffer, decoder(P.decoder).finish(total, w, tile.expert, summed, P), tile, operands, ME, P)
     return at
 
 

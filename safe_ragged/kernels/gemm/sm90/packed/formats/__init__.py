@@ -45,13 +45,13 @@ class Decoder(NamedTuple):
     decode: JITFunction
     """`(words, factors, PART, CODES, P)`: a thread's 16 weights among a step's inputs from `64 * PART` on."""
     finish: JITFunction
-    """`(sums, w, expert, rows, CODES, P)`: the sums times any factor that the weights still lack."""
+    """`(sums, w, expert, rows, P)`: the sums times any factor that the weights still lack."""
 
 
 @gluon.constexpr_function
 def decoder(name):
     return {
-        "general": Decoder(general.load_scales, general.prepare_scales, general.decode, general.finish),
+        "general": Decoder(general.load_scales, general.prepare_scales, general.decode, common.as_summed),
         "mxfp4": Decoder(mxfp4.load_scales, mxfp4.prepare_scales, mxfp4.decode, common.as_summed),
         "nvfp4": Decoder(nvfp4.load_scales, nvfp4.prepare_scales, nvfp4.decode, nvfp4.finish),
         "paired": Decoder(general.load_scales, paired.prepare_scales, paired.decode, paired.finish),

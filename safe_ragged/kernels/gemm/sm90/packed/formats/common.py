@@ -22,7 +22,7 @@ def factors(stored, w, outs):
 
 
 @gluon.jit
-def as_summed(sums, w, expert, rows, CODES: gl.constexpr, P: gl.constexpr):
+def as_summed(sums, w, expert, rows, P: gl.constexpr):
     return sums
 
 

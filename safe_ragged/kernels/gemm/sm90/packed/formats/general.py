@@ -1,7 +1,4 @@
-"""The decoder for any format and scale: a code times its scale in float32, rounded once to the rows' dtype.
-
-A code alone is exact in that dtype, so a scale that spans the inputs waits for the sum.
-"""
+"""The decoder for any format and scale: a code times its scale in float32, rounded once to the rows' dtype."""
 
 import math
 
@@ -83,15 +80,6 @@ def decode(words, factors, PART: gl.constexpr, CODES: gl.constexpr, P: gl.conste
     weights = ()
     for word in gl.static_range(PART * P.bits // 2, (PART + 1) * P.bits // 2):
         values, own = CODES.values(words[word]), of_word(factors, word, P)
-        if P.block_in >= P.n_in:
-            own = (1.0,) + own[1:]  # noqa: RUF005
         for j in gl.static_range(16 // P.bits):
             weights += weigh_pair(values[2 * j], values[2 * j + 1], own, own, P)
     return weights
-
-
-@gluon.jit
-def finish(sums, w, expert, rows, CODES: gl.constexpr, P: gl.constexpr):
-    if P.block_in >= P.n_in:
-        sums *= CODES.factors(CODES.load(w, expert, rows, 0, True, P), w, rows)[0][:, None]
-    return sums

@@ -73,6 +73,6 @@ def decode(words, factors, PART: gl.constexpr, CODES: gl.constexpr, P: gl.conste
 
 
 @gluon.jit
-def finish(sums, w, expert, rows, CODES: gl.constexpr, P: gl.constexpr):
+def finish(sums, w, expert, rows, P: gl.constexpr):
     """The decoded weights are 2^7 times too small in float16, and 2^8 times in bfloat16."""
     return sums * (_last_factors(w, expert, rows, P) * (128.0 if P.is_float16 else 256.0))[:, None]

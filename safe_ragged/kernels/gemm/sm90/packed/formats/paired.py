@@ -41,7 +41,7 @@ def decode(words, factors, PART: gl.constexpr, CODES: gl.constexpr, P: gl.conste
 
 
 @gluon.jit
-def finish(sums, w, expert, rows, CODES: gl.constexpr, P: gl.constexpr):
+def finish(sums, w, expert, rows, P: gl.constexpr):
     if pair_decoder(P.format).rest is not None:
         sums *= pair_decoder(P.format).rest(w, expert, rows, 0, True, P)[:, None]
     return sums
