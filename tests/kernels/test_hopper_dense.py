@@ -8,7 +8,7 @@ pytest.importorskip("triton")
 import safe_ragged
 from safe_ragged import LoRA, moe_experts, quantize
 from safe_ragged.kernels.gemm import sm90
-from tests.support.accuracy import assert_agree, assert_as_accurate_as_pytorch, outputs_and_gradients
+from tests.support.accuracy import assert_agree, assert_as_accurate_as_pytorch, error, outputs_and_gradients
 from tests.support.ahead_of_time import compile_only
 from tests.support.layers import ACTIVATIONS, layer_inputs, loop, ours
 from tests.support.machine_code import listing, registers_and_stack, unwritten_reads
@@ -23,6 +23,7 @@ KINDS = {
     "interleaved": ("clamped_offset", torch.bfloat16, 320, 448, False, True),
     "float16": ("geglu", torch.float16, 192, 64, False, False),
     "halves": ("geglu_tanh", torch.bfloat16, 320, 384, True, True),
+    "half_boxes": ("swiglu", torch.bfloat16, 192, 160, True, True),
 }
 SIZES = [131, 0, 9, 64, 300, 1, 128]
 
@@ -77,7 +78,8 @@ def merged(ids, activation):
 @pytest.mark.hopper
 @pytest.mark.parametrize("gathers", [False, True])
 @pytest.mark.parametrize(
-    ("n_in", "n_out", "transposed"), [(64, 512, False), (448, 320, True), (256, 128, False), (64, 4160, True)]
+    ("n_in", "n_out", "transposed"),
+    [(64, 512, False), (448, 320, True), (256, 128, False), (64, 4160, True), (96, 288, False)],
 )
 def test_products_of_integers_are_exact(few_programs, n_in, n_out, transposed, gathers):
     """Rows after the last slice are NaN, and some indices lie outside `x`."""
@@ -143,6 +145,22 @@ def test_mapped_experts_with_float32_weights_at_changing_token_counts(few_progra
         mapped = ours(ids[:n], activation, expert_map=expert_map)
         inputs = [x[:n], weights[:n].float(), *parameters]
         assert_as_accurate_as_pytorch(mapped, loop(expert_map[ids[:n]], plain), inputs)
+
+
+@pytest.mark.hopper
+@pytest.mark.sanitize
+@pytest.mark.parametrize("is_pair", [False, True])
+def test_widths_that_end_inside_a_box_reach_no_neighbour(few_programs, is_pair):
+    """An expert's linear half lies next to its gate, and to the gate of the next expert, which is idle and NaN."""
+    (ids, inputs), (activation, plain) = layer("half_boxes", "cuda"), ACTIVATIONS["swiglu" if is_pair else "clamped"]
+    for parameter in inputs[2:]:
+        parameter[3] = torch.nan
+    x, weights, w_up, w_down, b_up, b_down = inputs
+    if is_pair:
+        w_up, b_up = (tuple(half.clone() for half in its.chunk(2, -1)) for its in (w_up, b_up))
+    got = ours(ids, activation)(x, weights, w_up, w_down, b_up, b_down)
+    peer, exact = (loop(ids, plain)(*(it.to(dtype) for it in inputs)) for dtype in (x.dtype, torch.float64))
+    assert error(got, exact) <= 2 * error(peer, exact)
 
 
 @pytest.mark.hopper
@@ -229,6 +247,8 @@ def test_other_calls_go_to_the_portable_kernels(monkeypatch):
     assert takes_hopper(ids, x, weights, w_up, w_down) == [True, True]
     assert takes_hopper(ids[:100], x[:100], weights[:100], w_up, w_down) == [False, False]
     assert takes_hopper(ids, x[:, :496], weights, w_up[:, :496], w_down[..., :496]) == [False, False]
+    assert takes_hopper(ids, x, weights, w_up[..., :192], w_down[:, :96]) == [True, True]
+    assert takes_hopper(ids, x[:, :480], weights, w_up[:, :480], w_down[..., :480]) == [False, True]
     assert takes_hopper(ids, x.T.contiguous().T, weights, w_up, w_down) == [False, True]
     monkeypatch.setattr(sm90, "IS_KNOWN_RELEASE", False)
     assert takes_hopper(ids, x, weights, w_up, w_down) == [False, False]

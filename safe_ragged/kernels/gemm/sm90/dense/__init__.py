@@ -1,6 +1,7 @@
 """Hopper's kernels for 16-bit matrices and long slices, forward and backward, and what they take.
 
-Widths are whole boxes of 64, so a bias needs no mask. `mainloop` tells which warp does what.
+Data moves in boxes of 64. In a plain or gated product a width may end inside one, and TMA pads or clips it.
+`mainloop` tells which warp does what.
 """
 
 from torch import Tensor
@@ -15,7 +16,7 @@ FEWEST_ROWS = 48
 TILES = Tiles(128, 256, 64, 8, 4, 1, 16)
 
 
-def _why_not(problem: Problem, *others: Tensor) -> str | None:
+def _why_not(problem: Problem, *others: Tensor, unit: int = 64) -> str | None:
     """What all these kernels need. They reach the `others` through TMA too."""
     x, n_experts = problem.x.values, problem.projection.shape[0]
     if problem.projection.scales is not None or problem.is_narrow:
@@ -24,8 +25,8 @@ def _why_not(problem: Problem, *others: Tensor) -> str | None:
         return reason
     if not 0 < FEWEST_ROWS * n_experts <= problem.grouping.n_rows <= 2**30:
         return f"an average slice has fewer than {FEWEST_ROWS} rows, or there are more than 2^30"
-    if any(width % 64 for width in (problem.n_in, problem.width, problem.n_out)):
-        return "a width is no multiple of 64"
+    if any(width % unit for width in (problem.n_in, problem.width, problem.n_out)):
+        return f"a width is no multiple of {unit}"
     if problem.out_dtype != x.dtype or any(it.dtype != x.dtype for it in others):
         return "an operand or the result has another dtype"
     return None if all(map(suits_tma, (x, *others))) else "an operand is not dense, in rows of a multiple of 16 bytes"
@@ -34,7 +35,12 @@ def _why_not(problem: Problem, *others: Tensor) -> str | None:
 def _why_not_product(problem: Problem) -> str | None:
     halves = problem.projection.halves
     matrices = [half.values if half.values.stride(2) == 1 else half.values.mT for half in halves]
-    return _why_not(problem, *matrices, *(half.bias for half in halves if half.bias is not None), *problem.update or ())
+    biases = [half.bias for half in halves if half.bias is not None]
+    if problem.gather is not None and problem.n_in % 64:
+        return "the rows are gathered, and their width is no multiple of 64"
+    # A last box of gates reaches into the saved linear half. Only in one matrix does it have that half's values.
+    is_clipped = problem.backward is None and not (problem.save and problem.projection.linear)
+    return _why_not(problem, *matrices, *biases, *problem.update or (), unit=32 if is_clipped else 64)
 
 
 def write(result: Result, problem: Problem) -> None:
@@ -77,17 +83,15 @@ def _launch_weight_gradient(problem: Problem, tiles: Tiles) -> Result:
     return Result(Rows(problem.projection.values))
 
 
-KERNEL = Kernel(
-    "Hopper 16-bit", (Kind.SORTED,), _why_not_product, lambda _: TILES, lambda _: [TILES], _launch,
-    has_partial_steps=False,
-)  # fmt: skip
+KERNEL = Kernel("Hopper 16-bit", (Kind.SORTED,), _why_not_product, lambda _: TILES, lambda _: [TILES], _launch)
 GATE_GRADIENT = KERNEL._replace(
     name="Hopper gate gradient",
     kinds=(Kind.GATE_GRADIENT,),
     why_not=_why_not_gate_gradient,
     launch=_launch_gate_gradient,
+    has_partial_steps=False,
 )
 WEIGHT_GRADIENT = KERNEL._replace(
     name="Hopper gradient", kinds=(Kind.WEIGHT_GRADIENT,), why_not=_why_not_weight_gradient,
-    launch=_launch_weight_gradient, has_partial_steps=True,
+    launch=_launch_weight_gradient,
 )  # fmt: skip

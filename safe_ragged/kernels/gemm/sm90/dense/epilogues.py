@@ -75,7 +75,8 @@ def forward(total, outputs, buffers, writer, tile, ME: gl.constexpr, P: gl.const
         if Bias is not None:
             columns = n + gl.arange(0, 64, gl.SliceLayout(0, box.type.layout))
             Own = Bias if LinearBias is None or i % 2 == 0 else LinearBias - n_out
-            box += gl.load(Own + expert.to(gl.int64) * bias_stride + columns).to(gl.float32)[None, :]
+            end = n_out if P.pairing == "none" or (LinearBias is not None and i % 2 == 0) else 2 * n_out
+            box += gl.load(Own + expert.to(gl.int64) * bias_stride + columns, columns < end, 0).to(gl.float32)[None, :]
         if Pre is not None:
             writer = stores.defer(Pre, writer, box, tile, n, i)
         if P.pairing == "none":

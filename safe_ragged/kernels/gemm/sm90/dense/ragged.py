@@ -179,14 +179,15 @@ def launch_product(out: Tensor, second: Tensor | None, problem: Problem, dots: T
         bias, linear and linear.bias, strides(bias, 2)[0],
         update and ragged_boxes(update.rows), update and stacked_boxes(update.factor),
         back and ragged_boxes(back.pre), *routing, slices.sizes, slices.offs, slices.block_offs,
-        w.shape[0], out.shape[0], problem.n_in // 64, update and cdiv(update.rows.shape[1], 64), problem.n_out,
+        w.shape[0], out.shape[0], cdiv(problem.n_in, 64), update and cdiv(update.rows.shape[1], 64), problem.n_out,
         *gate_constants(gate),
     )  # fmt: skip
     variant = Variant(
         None if gather is None else "left", k_major, gate_variant(gate), pairing_of(gate),
         backward=back is not None, weighted=back is not None and back.is_weighted,
     )  # fmt: skip
-    mainloop.launch_tiles(dense_matmul_kernel, out, arguments, problem.width, variant)
+    width = cdiv(problem.n_out, 64) * 64 * (problem.width // problem.n_out)
+    mainloop.launch_tiles(dense_matmul_kernel, out, arguments, width, variant)
 
 
 @triton.jit(do_not_specialize=["n_slots", "n_parts"])
