@@ -48,16 +48,16 @@ def prepare_scales(stored, w, rows, CODES: gl.constexpr, P: gl.constexpr):
 
 @gluon.constexpr_function
 def _scale_large(is_float16):
-    """PTX for the rest of the scales above 2, whose bytes are in `pair`. Infinity times 0 makes byte 255 a NaN."""
+    """PTX for the rest of the scales above 2, whose bytes are in `pair`. Byte 255 becomes NaN."""
     code = "{ .reg .b32 c, rest; mov.b32 c, 0x00800080; max.u16x2 rest, pair, c;"
-    if not is_float16:
+    if not is_float16:  # as infinity times 0
         code += "shl.b32 pair, rest, 7; mov.b32 c, 0; fma.rn.bf16x2 pair, pair, c, pair; mov.b32 c, 0x3F003F00;"
         return code + "mul.rn.bf16x2 pair, pair, c;" + scale_part(False) + "}"
-    # Two factors of up to 2^8 take every code but 0 out of range. The first is NaN where the byte is 255.
-    code += ".reg .b32 nan, cut; sub.u32 rest, rest, c; add.u32 nan, pair, 0x00010001; and.b32 nan, nan, 0x01000100;"
-    code += "mul.lo.u32 nan, nan, 0x7E; mov.b32 c, 0x00080008; min.u16x2 cut, rest, c; sub.u32 rest, rest, cut;"
-    code += "mad.lo.u32 pair, cut, 1024, 0x3C003C00; or.b32 pair, pair, nan;" + scale_part(True)
-    return code + "min.u16x2 cut, rest, c; mad.lo.u32 pair, cut, 1024, 0x3C003C00;" + scale_part(True) + "}"
+    # A rest above 2^15 becomes 65504, and so does the usual factor. Together they take every code but 0 out of range.
+    code += ".reg .b32 nan; mov.b32 c, 0x00FF00FF; set.eq.u32.f16x2 nan, pair, c; mov.b32 c, 0x00900090;"
+    code += f"min.u16x2 rest, rest, c; mad.lo.u32 pair, rest, 1024, {-0x00710071 * 1024 % 2**32};"
+    code += "mov.b32 c, 0x7BFF7BFF; min.u16x2 pair, pair, c; lop3.b32 usual, pair, 0x03FF03FF, usual, 0xEA;"
+    return code + "or.b32 pair, pair, nan;" + scale_part(True) + "}"
 
 
 @gluon.constexpr_function
