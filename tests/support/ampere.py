@@ -31,7 +31,13 @@ def _fma(dtype):
     return fma
 
 
+def _nan_if_equal(a, b, _):
+    differences = a & 0x7FFF7FFF ^ b
+    return np.where(differences & 0xFFFF, 0, 0xFFFF) | np.where(differences >> 16, 0, 0xFFFF0000)
+
+
 _INSTRUCTIONS = {
+    "{ .reg .b32 a; abs.f16x2 a, $1; set.eq.u32.f16x2 $0, a, $2; }": _nan_if_equal,
     "prmt.b32 $0, $1, $2, $3;": _prmt,
     "lop3.b32 $0, $1, $2, $3, 0xEA;": lambda a, b, c: a & b | c,
     "mov.b32 $0, {$1, $1};": lambda a: a * 0x10001,

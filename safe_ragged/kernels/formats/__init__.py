@@ -26,16 +26,19 @@ def decoder(name):
 
 
 class PairDecoder(NamedTuple):
-    """From words of codes, as uint32, to `pairs` of weights in `DTYPE`. The first two functions are elementwise."""
+    """From words of codes, as uint32, to `pairs` of weights in `DTYPE`. The first two functions are elementwise.
+
+    With a `rest`, the pairs are also 2^ROOM times too small. That is for the reason of `codes.ROOM`, or else it is 0.
+    """
 
     factors: triton.JITFunction
-    """`(scales, zeros, outs, DTYPE)`: from a block's scale and zero point, as stored or None, to a tuple for `pair`."""
+    """`(scales, zeros, outs, DTYPE, ROOM)`: a tuple for `pair`, from a scale and a zero point as stored, or None."""
     pair: triton.JITFunction
-    """`(words, factors, PAIR, APART, DTYPE)`: two weights of each word."""
+    """`(words, factors, PAIR, APART, DTYPE, ROOM)`: two weights of each word."""
     rest: triton.JITFunction | None
     """`(w, expert, outs, first, exists, P)`: loads the float32 factor that the pairs lack, if they lack one."""
     two_factors: triton.JITFunction | None = None
-    """`(low, high, DTYPE)`: `factors` with a scale for each half of a pair, if that is quicker than two calls."""
+    """`(low, high, DTYPE, ROOM)`: `factors` with a scale for each half of a pair, if that beats two calls."""
 
 
 @triton.constexpr_function

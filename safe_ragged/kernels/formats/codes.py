@@ -3,6 +3,10 @@
 import triton
 import triton.language as tl
 
+# Codes are far larger than weights, so a sum that gets its scale afterwards could overflow where the product does not.
+# Until then its terms are 2^ROOM times too small, as with weights below 0.01. float32 still holds all of bfloat16 so.
+ROOM = tl.constexpr(16)
+
 
 @triton.jit
 def scale_value(scales):

@@ -15,11 +15,11 @@ def decode(w, expert, outs, is_out, first, n_ins, INS: tl.constexpr, PACKING: tl
 
 
 @triton.jit
-def factors(scales, zeros, outs, DTYPE: tl.constexpr):
+def factors(scales, zeros, outs, DTYPE: tl.constexpr, ROOM: tl.constexpr):
     return ()
 
 
 @triton.jit
-def pair(words, factors, PAIR: tl.constexpr, APART: tl.constexpr, DTYPE: tl.constexpr):
+def pair(words, factors, PAIR: tl.constexpr, APART: tl.constexpr, DTYPE: tl.constexpr, ROOM: tl.constexpr):
     tl.static_assert(not APART)
-    return e4m3_pair(words, PAIR, DTYPE)
+    return e4m3_pair(words, PAIR, DTYPE, ROOM)

@@ -22,7 +22,7 @@ def decode(w, expert, outs, is_out, first, n_ins, INS: tl.constexpr, PACKING: tl
 
 
 @triton.jit
-def factors(scales, zeros, outs, DTYPE: tl.constexpr):
+def factors(scales, zeros, outs, DTYPE: tl.constexpr, ROOM: tl.constexpr):
     """The scale, minus the zero point as `pair` makes a code, and what `DTYPE` cannot hold of a scale in float16."""
     rounded = scales if scales.dtype == DTYPE else scales.to(tl.float32).to(DTYPE)
     if zeros is None:
@@ -36,7 +36,7 @@ def factors(scales, zeros, outs, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def pair(words, factors, PAIR: tl.constexpr, APART: tl.constexpr, DTYPE: tl.constexpr):
+def pair(words, factors, PAIR: tl.constexpr, APART: tl.constexpr, DTYPE: tl.constexpr, ROOM: tl.constexpr):
     moved = words >> 4 * PAIR if APART else permute(words, words >> 4, 0x4400 + 0x1111 * PAIR)
     codes = plus(and_or(moved, 0x000F000F, integer_bits(DTYPE)), factors[1], DTYPE)
     if len(factors) == 3:  # the rest has three bits, so its product with a code is exact

@@ -21,20 +21,20 @@ def decode(w, expert, outs, is_out, first, n_ins, INS: tl.constexpr, PACKING: tl
 
 
 @triton.jit
-def factors(scales, zeros, outs, DTYPE: tl.constexpr):
+def factors(scales, zeros, outs, DTYPE: tl.constexpr, ROOM: tl.constexpr):
     """Minus the zero point, if there is one."""
     if zeros is None:
         return ()
     else:
-        return ((-zeros.to(tl.float32)).to(DTYPE).to(tl.uint16, bitcast=True).to(tl.uint32) * 0x10001,)
+        return ((zeros.to(tl.float32) * -(2.0**-ROOM)).to(DTYPE).to(tl.uint16, bitcast=True).to(tl.uint32) * 0x10001,)
 
 
 @triton.jit
-def pair(words, factors, PAIR: tl.constexpr, APART: tl.constexpr, DTYPE: tl.constexpr):
+def pair(words, factors, PAIR: tl.constexpr, APART: tl.constexpr, DTYPE: tl.constexpr, ROOM: tl.constexpr):
     """bfloat16 has room for only the low seven bits, so the sign bit goes into the number that is subtracted."""
     codes = words >> 8 * PAIR if APART else permute(words, words, 0x1100 + 0x2222 * PAIR)
-    low = and_or(codes, 0x007F007F, integer_bits(DTYPE))
-    values = plus(low, and_or(codes, 0x00800080, integer_bits(DTYPE) | 0x80008000), DTYPE)
+    low = and_or(codes, 0x007F007F, integer_bits(DTYPE, ROOM))
+    values = plus(low, and_or(codes, 0x00800080, integer_bits(DTYPE, ROOM) | 0x80008000), DTYPE)
     if len(factors) > 0:
         values = plus(values, factors[0], DTYPE)
     return values

@@ -16,7 +16,7 @@ def decode(w, expert, outs, is_out, first, n_ins, INS: tl.constexpr, PACKING: tl
 
 
 @triton.jit
-def factors(scales, zeros, outs, DTYPE: tl.constexpr):
+def factors(scales, zeros, outs, DTYPE: tl.constexpr, ROOM: tl.constexpr):
     """Their product is the scale. float16 takes two, and beyond their range each weight is 0 or infinite anyway."""
     if tl.bfloat16 == DTYPE:
         bits = scale_value(scales).to(tl.uint32, bitcast=True)
@@ -28,7 +28,7 @@ def factors(scales, zeros, outs, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def pair(words, factors, PAIR: tl.constexpr, APART: tl.constexpr, DTYPE: tl.constexpr):
+def pair(words, factors, PAIR: tl.constexpr, APART: tl.constexpr, DTYPE: tl.constexpr, ROOM: tl.constexpr):
     values = times(e2m1_pair(words, PAIR, APART, DTYPE), power_bits(bias_of(DTYPE) - 1, DTYPE), DTYPE)
     for i in tl.static_range(len(factors)):
         values = times(values, factors[i], DTYPE)

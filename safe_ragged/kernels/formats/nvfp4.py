@@ -20,19 +20,19 @@ def decode(w, expert, outs, is_out, first, n_ins, INS: tl.constexpr, PACKING: tl
 
 
 @triton.jit
-def two_factors(low, high, DTYPE: tl.constexpr):
+def two_factors(low, high, DTYPE: tl.constexpr, ROOM: tl.constexpr):
     """Each scale, times as much of what `e2m1_pair` lacks as the dtype can hold."""
-    both = e4m3_pair(permute(low.to(tl.uint32), high.to(tl.uint32), 0x40), 0, DTYPE)
+    both = e4m3_pair(permute(low.to(tl.uint32), high.to(tl.uint32), 0x40), 0, DTYPE, ROOM)
     return (times(both, power_bits(bias_of(DTYPE) - 9, DTYPE), DTYPE),)
 
 
 @triton.jit
-def factors(scales, zeros, outs, DTYPE: tl.constexpr):
-    return two_factors(scales, scales, DTYPE)
+def factors(scales, zeros, outs, DTYPE: tl.constexpr, ROOM: tl.constexpr):
+    return two_factors(scales, scales, DTYPE, ROOM)
 
 
 @triton.jit
-def pair(words, factors, PAIR: tl.constexpr, APART: tl.constexpr, DTYPE: tl.constexpr):
+def pair(words, factors, PAIR: tl.constexpr, APART: tl.constexpr, DTYPE: tl.constexpr, ROOM: tl.constexpr):
     """A code times its scale, over 256, which is exact."""
     return times(e2m1_pair(words, PAIR, APART, DTYPE), factors[0], DTYPE)
 

@@ -8,6 +8,14 @@ Pair `j` of a word has codes `2 j` and `2 j + 1`. Or with `APART`, code `j` of t
 import triton
 import triton.language as tl
 
+from .codes import ROOM
+
+
+@triton.constexpr_function
+def room_for(dtype):
+    """The `ROOM` that sums of pairs need. Those of float16 stay far inside float32's range."""
+    return ROOM.value if dtype.is_bf16() else 0
+
 
 @triton.constexpr_function
 def power_bits(exponent, dtype):
@@ -21,9 +29,9 @@ def bias_of(dtype):
 
 
 @triton.constexpr_function
-def integer_bits(dtype):
-    """A pair of the power of two whose last bit is worth 1. An integer in its low 7 bits adds to it."""
-    return power_bits(dtype.fp_mantissa_width, dtype)
+def integer_bits(dtype, room=0):
+    """A pair of the power of two whose last bit is worth 2^-room. An integer in its low 7 bits adds to it."""
+    return power_bits(dtype.fp_mantissa_width - room, dtype)
 
 
 @triton.jit
@@ -75,30 +83,37 @@ def _fields(n_exponent, n_fraction, dtype):
 
 
 @triton.jit
-def e2m1_pair(words, PAIR: tl.constexpr, APART: tl.constexpr, DTYPE: tl.constexpr):
-    """Two nibbles, times 2^(1 - bias). Only their fields move, so a subnormal stays one."""
-    FIELDS: tl.constexpr = _fields(2, 1, DTYPE)
-    ODD: tl.constexpr = PAIR % 2 * 4
-    if not APART:
-        moved = permute(words << 4, words, 0xC480 + 0x1111 * PAIR) << FIELDS[0]
-    elif tl.bfloat16 == DTYPE:  # one product moves both fields
-        moved = _instruction("mul.lo.u32 $0, $1, $2;", (words >> PAIR // 2 * 8) & (0xF000F << ODD), 0x1040 >> ODD, 0)
-    else:  # each byte becomes the high one of a float16
-        rest = words >> 3 if ODD else words << 1
-        moved = _instruction("lop3.b32 $0, $1, $2, $3, 0xE4;", words << 4 - ODD, rest, 0x80808080) << 8 - PAIR // 2 * 8
-    return moved & FIELDS[1]
-
-
-@triton.constexpr_function
-def _just_in_range(dtype):
-    return power_bits(dtype.exponent_bias - 8, dtype) + (3 << dtype.fp_mantissa_width - 5) * 0x10001
+def _shift(words, BITS: tl.constexpr):
+    """To the left as a product, which spares the unit that masks. ptxas would make a shift of a constant factor."""
+    if BITS > 0:
+        return _instruction("mul.lo.u32 $0, $1, $2;", words, tl.num_programs(2) << BITS, 0)  # no grid has a third axis
+    else:
+        return words >> -BITS
 
 
 @triton.jit
-def e4m3_pair(words, PAIR: tl.constexpr, DTYPE: tl.constexpr):
-    """Bytes `2 * PAIR` and the next."""
+def e2m1_pair(words, PAIR: tl.constexpr, APART: tl.constexpr, DTYPE: tl.constexpr):
+    """Two nibbles, times 2^(1 - bias). Only their fields move, so a subnormal stays one."""
+    FIELDS: tl.constexpr = _fields(2, 1, DTYPE)
+    if APART:  # two pairs share the merge of signs and magnitudes, and then one moves on by a nibble or a byte
+        LAST: tl.constexpr = 4 if tl.bfloat16 == DTYPE else 8
+        SIGNS: tl.constexpr = (12 - 4 * PAIR) & ~LAST
+        signs, magnitudes = _shift(words, SIGNS), _shift(words, SIGNS + FIELDS[0] - 8)
+        moved = _instruction("lop3.b32 $0, $1, $2, $3, 0xE4;", signs, magnitudes, 0x80008000 | 0x80008000 >> LAST)
+        moved = _shift(moved, (12 - 4 * PAIR) & LAST)
+    else:
+        moved = permute(words << 4, words, 0xC480 + 0x1111 * PAIR) << FIELDS[0]
+    return moved & FIELDS[1]
+
+
+# All ones, which is NaN, in each half whose bits are those of `$2`, apart from the sign. sm_80 compares only float16.
+_NAN_IF_EQUAL = tl.constexpr("{ .reg .b32 a; abs.f16x2 a, $1; set.eq.u32.f16x2 $0, a, $2; }")
+
+
+@triton.jit
+def e4m3_pair(words, PAIR: tl.constexpr, DTYPE: tl.constexpr, ROOM: tl.constexpr):
+    """Bytes `2 * PAIR` and the next, times 2^-ROOM."""
     FIELDS: tl.constexpr = _fields(4, 3, DTYPE)
     bits = (permute(words, 0, 0x9180 + 0x2222 * PAIR) << FIELDS[0]) & FIELDS[1]
-    values = times(bits, power_bits(bias_of(DTYPE) - 7, DTYPE), DTYPE)
-    # NaN has become 480. Times 35/32 of a power of two only that overflows, and infinity times 0 is NaN.
-    return fma(times(values, _just_in_range(DTYPE), DTYPE), 0, values, DTYPE)
+    nans = _instruction(_NAN_IF_EQUAL, bits, FIELDS[1] & 0x7FFF7FFF, 0)
+    return fma(bits, power_bits(bias_of(DTYPE) - 7 - ROOM, DTYPE), nans, DTYPE)

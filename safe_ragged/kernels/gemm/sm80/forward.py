@@ -12,6 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from ...formats import pair_decoder
+from ...formats.pairs import room_for
 from ...gates import activation
 from ...stacks import column_pointers
 from ..weights import load_bias
@@ -105,7 +106,7 @@ def _product(rows, w, tile, n_in, n_out, MMA: gl.constexpr, P: gl.constexpr):
         stored, coming = coming, load_scales(w, tile.expert, outs, True, first + P.k, n_in, P.k, P)
         if P.bits == 8:  # a step lies in one block, whose scale multiplies its sum
             scales = REST(w, tile.expert, summed, first, first < n_in, P)
-        weights = decode(buffers[0].index(stage), stored, w, outs, DTYPE, P)
+        weights = decode(buffers[0].index(stage), stored, w, outs, DTYPE, room_for(DTYPE), P)
         if P.bits == 8:
             sums = _multiply(weights, lines.index(stage), gl.full([P.n, P.m], 0, gl.float32, MMA), MMA, P)
             total += sums * scales[:, None]
@@ -117,7 +118,7 @@ def _product(rows, w, tile, n_in, n_out, MMA: gl.constexpr, P: gl.constexpr):
     lines._keep_alive()
     if P.bits == 4 and REST is not None:
         total *= REST(w, tile.expert, summed, zero, n_in > 0, P)[:, None]
-    return total
+    return total if REST is None else total * 2.0 ** room_for(DTYPE)
 
 
 @gluon.jit

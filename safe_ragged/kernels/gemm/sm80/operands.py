@@ -112,17 +112,18 @@ def _for_each_word(factor, WORDS: gl.constexpr, P: gl.constexpr):
 
 
 @gluon.jit
-def decode(buffer, stored, w, outs, DTYPE: gl.constexpr, P: gl.constexpr):
+def decode(buffer, stored, w, outs, DTYPE: gl.constexpr, ROOM: gl.constexpr, P: gl.constexpr):
     """From words in shared memory and their `load_scales` to `[outputs, inputs]`, without the decoder's `rest`."""
     words = buffer.load(quad_layout(P.bits, P.warps))
-    factors = pair_decoder(P.format).factors(stored[0], None if w.zero_points is None else stored[1], outs, DTYPE)
+    factors = pair_decoder(P.format).factors(stored[0], None if w.zero_points is None else stored[1], outs, DTYPE, ROOM)
     if len(factors) > 1 and w.zero_points is None:
         # Of a constant pair, ptxas would keep 16 bits in the register of a scale that is still being loaded, and wait.
         factors = (factors[0], permute(factors[0], factors[1], 0x5454)) + factors[2:]  # noqa: RUF005
     factors = [_for_each_word(factor, words.shape[1], P) for factor in factors]
     PAIR: gl.constexpr = pair_decoder(P.format).pair
-    pairs = _side_by_side(PAIR(words, factors, 0, False, DTYPE), PAIR(words, factors, 8 // P.bits, False, DTYPE))
+    pairs = PAIR(words, factors, 0, False, DTYPE, ROOM)
+    pairs = _side_by_side(pairs, PAIR(words, factors, 8 // P.bits, False, DTYPE, ROOM))
     if P.bits == 4:
-        odd = _side_by_side(PAIR(words, factors, 1, False, DTYPE), PAIR(words, factors, 3, False, DTYPE))
+        odd = _side_by_side(PAIR(words, factors, 1, False, DTYPE, ROOM), PAIR(words, factors, 3, False, DTYPE, ROOM))
         pairs = _side_by_side(pairs, odd)
     return _side_by_side(pairs.to(gl.uint16), (pairs >> 16).to(gl.uint16)).to(DTYPE, bitcast=True)

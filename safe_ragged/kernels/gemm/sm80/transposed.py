@@ -78,7 +78,7 @@ def transposed_tile(Out, rows, w, update, tile, n_summed, n_ins, P: gl.constexpr
         _copy(buffers, sources, rows, w, tile, free, first + (P.stages - 1) * P.k, n_summed, n_ins, P)
         stored = coming
         coming = load_scales(w, tile.expert, next_outs, next_outs < n_summed, tile.column, n_ins, P.n, P)
-        weights = decode(buffers[0].index(stage), stored, w, outs[:, None], DTYPE, P)
+        weights = decode(buffers[0].index(stage), stored, w, outs[:, None], DTYPE, 0, P)
         if REST is not None:
             weights = _times(weights, factors, P)
         turned.store(_swap_columns(weights))

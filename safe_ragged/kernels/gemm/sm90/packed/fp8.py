@@ -53,25 +53,26 @@ def _multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P
         left = pipeline.rows.index(at.stage).slice(64 * ME, 64)
         right = pipeline.weights.index(2 * at.stage).permute([1, 0])
         pending = warpgroup_mma(left, right, part, use_acc=False, is_async=True)
-        of_first, of_second, ahead = row_scales, row_scales, gl.minimum(step + 1, P.steps - 1)
+        of_first, of_second = 1.0, 1.0
         if not BY_OUTPUT:
-            of_first, of_second = row_scales * scale_value(first_scale), row_scales * scale_value(second_scale)
-        if P.row_scales > 1:
-            row_scales = gl.load(RowScales + ahead)
-        if not BY_OUTPUT:
+            ahead = gl.minimum(step + 1, P.steps - 1)
+            of_first, of_second = [(row_scales * scale_value(its))[:, None] for its in (first_scale, second_scale)]
+            if P.row_scales > 1:
+                row_scales = gl.load(RowScales + ahead)
             first_scale, second_scale = gl.load(Scales[0] + ahead), gl.load(Scales[1] + ahead)
         part = warpgroup_mma_wait(0, deps=[pending])
         # Without this wait the compiler moves the sum past the next product, and runs out of registers.
-        first = warpgroup_mma_wait(0, deps=[first + part * of_first[:, None]])
+        first = warpgroup_mma_wait(0, deps=[first + part * of_first])
         right = pipeline.weights.index(2 * at.stage + 1).permute([1, 0])
         part = warpgroup_mma_wait(0, deps=[warpgroup_mma(left, right, part, use_acc=False, is_async=True)])
         mbarrier.arrive(pipeline.empty.index(at.stage))
-        second = warpgroup_mma_wait(0, deps=[second + part * of_second[:, None]])
+        second = warpgroup_mma_wait(0, deps=[second + part * of_second])
         at = advance(pipeline, at)
 
-    if BY_OUTPUT:
-        first *= gl.convert_layout(scale_value(first_scale), gl.SliceLayout(0, MMA))[None, :]
-        second *= gl.convert_layout(scale_value(second_scale), gl.SliceLayout(0, MMA))[None, :]
+    if BY_OUTPUT:  # as one factor, since either of the two alone could take the sums out of range
+        gl.static_assert(P.row_scales == 1)
+        first *= row_scales[:, None] * gl.convert_layout(scale_value(first_scale), gl.SliceLayout(0, MMA))[None, :]
+        second *= row_scales[:, None] * gl.convert_layout(scale_value(second_scale), gl.SliceLayout(0, MMA))[None, :]
     if operands.update is not None:
         down, across = update_lanes(64, P.box)
         rows = update_rows(operands.update, tile, 64 * ME + down, P)

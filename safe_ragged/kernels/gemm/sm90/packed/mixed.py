@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
+from ....formats.codes import ROOM
 from ..pipeline import advance
 from .decoding import finish_tile, join_sides, side_rows
 from .epilogue import sum_layout
@@ -84,7 +85,7 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
     w, rows = operands.w, [outs[:, None, None] for outs in side_rows(tile, ME, P)]
     lanes = gl.minimum(gl.arange(0, M, gl.BlockedLayout([1], [32], [4], [0])), tile.height - 1)
     RowScales = operands.row_scales + (tile.start + lanes).to(gl.int64) * P.row_scales
-    step, bases, units = gl.to_tensor(0), rows, 1.0
+    step, bases, units, shrunk = gl.to_tensor(0), rows, 1.0, 1.0
     coming, whole_rows = _load_scales(w, RowScales, tile, rows, step, P), gl.load(RowScales)
     if HAS_BASE:
         left_base, left_fails = byte_decoder(P.format).survey(w, tile.expert, rows[0], P)
@@ -94,6 +95,7 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
         factors, units = gl.full([2 * P.box, 1], 1, gl.float32, MMA), _factors(coming[0], bases, 0, MMA, P)
         # What the sums count in. The highest block may hold only zeros, so passes leave room far below it.
         units = gl.where(is_wide, gl.maximum(units * 2.0**-64, 1.0), units)
+        shrunk = gl.where(is_wide, 1.0, 2.0**-ROOM)
     total, product = gl.zeros([2 * P.box, M], gl.float32, MMA), gl.zeros([2 * P.box, M], gl.float32, MMA)
     # One loop for steps and passes. Out of an inner one the compiler would hoist more than the registers hold.
     while step < P.steps:
@@ -111,7 +113,7 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
             if part == 0 and P.row_scales > 1:  # a thread fetches one, and has room for the others only after the wait
                 shared = gl.allocate_shared_memory(gl.float32, [2, M], gl.SwizzledSharedLayout(1, 1, 1, [0]))
                 for i in gl.static_range(2):
-                    shared.index(i).store(row_scales[i])
+                    shared.index(i).store(row_scales[i] * shrunk)
             if part == 0:
                 left = _decode(words, stored, rows, bases, 1, MMA, P)
             if part == 0 and not HAS_BASE:
@@ -134,5 +136,7 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
     if P.row_scales == 1:  # as one factor, since either of the two alone could take the sums out of range
         units *= gl.convert_layout(whole_rows, gl.SliceLayout(0, MMA))[None, :]
     total *= units
+    if P.row_scales > 1 and HAS_BASE:
+        total *= gl.where(is_wide, 1.0, 2.0**ROOM)
     finish_tile(outputs, buffer, gl.convert_layout(total, sum_layout(M), True), tile, operands, ME, P)
     return at

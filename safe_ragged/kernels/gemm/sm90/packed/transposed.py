@@ -19,7 +19,7 @@ from ....formats.pairs import permute
 from ..pipeline import advance, reinterpret, store_box
 from .epilogue import add_update, cut_rows, sum_layout, update_columns, update_lanes, update_rows
 from .formats import codes
-from .formats.common import row_type
+from .formats.common import room, row_type
 from .formats.general import weigh_pair
 from .formats.paired import decode_word, pair_factors
 from .gatherer import await_stage
@@ -88,7 +88,8 @@ def _load_scales(w, tile, first_input, step, P: gl.constexpr):
 def _factors(stored, w, outs, P: gl.constexpr):
     """Those of each two outputs: in the halves of pairs, or else one after the other."""
     if P.decoder == "paired" and pair_decoder(P.format).two_factors is not None:
-        return pair_decoder(P.format).two_factors(stored[0][0], stored[1][0], row_type(P.is_float16))
+        DTYPE: gl.constexpr = row_type(P.is_float16)
+        return pair_decoder(P.format).two_factors(stored[0][0], stored[1][0], DTYPE, room(P.is_float16))
     elif P.decoder == "paired":
         low, high, both = pair_factors(stored[0], outs[0], P), pair_factors(stored[1], outs[1], P), ()
         for j in gl.static_range(len(low)):
@@ -207,7 +208,7 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
         at = advance(pipeline, at)
 
     if REST is not None:
-        total *= unit
+        total = total * unit * 2.0 ** room(P.is_float16)
     if operands.update is not None:
         down, across = update_lanes(128, M)
         columns = update_columns(operands.update, tile, gl.minimum(column + _operand_inputs(down, P), P.n_out - 1), P)

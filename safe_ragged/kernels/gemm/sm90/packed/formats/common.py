@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from ......weights import Projection
 from .....formats.codes import scale_value
-from .....formats.pairs import e2m1_pair
+from .....formats.pairs import e2m1_pair, room_for
 from .....runtime import is_aligned
 from ..variant import row_pointers
 from ..words import word_layout
@@ -55,6 +55,11 @@ def bytes_above_2_23(words):
 @gluon.constexpr_function
 def row_type(is_float16):
     return gl.float16 if is_float16 else gl.bfloat16
+
+
+@gluon.constexpr_function
+def room(is_float16):
+    return room_for(row_type(is_float16))
 
 
 @gluon.constexpr_function

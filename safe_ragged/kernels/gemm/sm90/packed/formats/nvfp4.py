@@ -9,7 +9,7 @@ from .....formats.codes import e4m3_values
 from ..variant import row_pointers
 from ..words import cut_blocks, word_layout
 from . import common
-from .common import e2m1_part, quad, return_part, scale_part, take_part, weight_types
+from .common import e2m1_part, quad, return_part, room, scale_part, take_part, weight_types
 
 
 @gluon.jit
@@ -42,13 +42,14 @@ def load_scales(w, expert, rows, step, CODES: gl.constexpr, P: gl.constexpr):
 
 @gluon.constexpr_function
 def _prepare(is_float16):
-    """The two bytes of `$1` that `$2` selects, times the largest power of two that keeps 448 in range."""
+    """The two bytes of `$1` that `$2` selects, times the largest power of two that keeps 448 in range, less `room`."""
     code = "{ .reg .b32 pair, a, b; .reg .b16 low, high; prmt.b32 pair, $1, 0, $2; cvt.u16.u32 low, pair;"
     code += "cvt.rn.f16x2.e4m3x2 pair, low;"
     if is_float16:
         return code + "mov.b32 a, 0x58005800; mul.rn.f16x2 $0, pair, a; }"
     code += "mov.b32 {low, high}, pair; cvt.f32.f16 a, low; cvt.f32.f16 b, high;"
-    return code + "mul.rn.f32 a, a, 0f7A800000; mul.rn.f32 b, b, 0f7A800000; cvt.rn.bf16x2.f32 $0, b, a; }"
+    power = f"0f{127 + 118 - room(False) << 23:08X}"
+    return code + f"mul.rn.f32 a, a, {power}; mul.rn.f32 b, b, {power}; cvt.rn.bf16x2.f32 $0, b, a; }}"
 
 
 @gluon.jit
@@ -74,5 +75,6 @@ def decode(words, factors, PART: gl.constexpr, CODES: gl.constexpr, P: gl.conste
 
 @gluon.jit
 def finish(sums, w, expert, rows, P: gl.constexpr):
-    """The decoded weights are 2^7 times too small in float16, and 2^8 times in bfloat16."""
-    return sums * (_last_factors(w, expert, rows, P) * (128.0 if P.is_float16 else 256.0))[:, None]
+    """Apart from their `room`, the decoded weights are 2^7 times too small in float16, and 2^8 times in bfloat16."""
+    factors = _last_factors(w, expert, rows, P) * (128.0 if P.is_float16 else 256.0)
+    return sums * factors[:, None] * 2.0 ** room(P.is_float16)

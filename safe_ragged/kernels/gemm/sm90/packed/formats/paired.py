@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from .....formats import pair_decoder
 from ..words import cut_blocks
-from .common import halves, row_type
+from .common import halves, room, row_type
 from .general import of_word
 
 
@@ -13,7 +13,7 @@ from .general import of_word
 def pair_factors(stored, outs, P: gl.constexpr):
     """From what `Codes.load` gives."""
     return pair_decoder(P.format).factors(
-        stored[0], stored[1] if len(stored) == 2 else None, outs, row_type(P.is_float16)
+        stored[0], stored[1] if len(stored) == 2 else None, outs, row_type(P.is_float16), room(P.is_float16)
     )
 
 
@@ -22,7 +22,8 @@ def decode_word(word, factors, P: gl.constexpr):
     """Its weights, pair by pair."""
     weights, word = (), word.to(gl.uint32, bitcast=True)
     for j in gl.static_range(16 // P.bits):
-        weights += halves(pair_decoder(P.format).pair(word, factors, j, True, row_type(P.is_float16)), P)
+        pair = pair_decoder(P.format).pair(word, factors, j, True, row_type(P.is_float16), room(P.is_float16))
+        weights += halves(pair, P)
     return weights
 
 
@@ -43,5 +44,5 @@ def decode(words, factors, PART: gl.constexpr, CODES: gl.constexpr, P: gl.conste
 @gluon.jit
 def finish(sums, w, expert, rows, P: gl.constexpr):
     if pair_decoder(P.format).rest is not None:
-        sums *= pair_decoder(P.format).rest(w, expert, rows, 0, True, P)[:, None]
+        sums = sums * pair_decoder(P.format).rest(w, expert, rows, 0, True, P)[:, None] * 2.0 ** room(P.is_float16)
     return sums
