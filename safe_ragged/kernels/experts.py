@@ -61,7 +61,8 @@ def _problem_down(up: Problem, down: Projection, weights: Tensor | None) -> Prob
 def _project_up(up: Problem, down: Problem) -> Result:
     gate, kernel = up.gate, choose(up).kernel
     assert gate is not None and kernel is not None
-    if kernel is choose(down).kernel:
+    reader = choose(down).kernel
+    if reader and reader.name == kernel.stages_for and down.projection.low_rank is None:  # an adapter reads plain rows
         up = up._replace(feeds=down.projection)
     if down.projection.format.input_block:
         # The activation's last bit can decide how it is rounded to e4m3, so it must follow from the saved input alone.

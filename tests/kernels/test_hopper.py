@@ -118,6 +118,34 @@ def test_nan_stays_in_its_token_and_ids_go_through_the_map(kind, n_tokens):
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def two_formats(up, down, where):
+    """One token, whose second slot is dropped."""
+    arguments = layer("int4", 1, where) | {"expert_ids": torch.tensor([[6, -1]], device=where)}
+    w_up, w_down = (arguments[name].dequantize(torch.bfloat16) for name in ("w_up", "w_down"))
+    return arguments | {"w_up": quantize(w_up, up) if up else w_up, "w_down": quantize(w_down, **down)}
+
+
+TWO_FORMATS = [(None, {"format": "mxfp4"}), ("fp8", {"format": "int8", "zero_points": True})]
+
+
+@pytest.mark.hopper
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("up", "down"), TWO_FORMATS)
+def test_a_vector_kernel_hands_its_rows_to_the_decoding_one(up, down):
+    arguments = two_formats(up, down, "cuda")
+    with on_hardware(HOPPER._replace(sms=1)), poisoned_memory():  # so that tiles come from the counter
+        got = moe_experts(**arguments)
+    peer, exact = (moe_experts(**on_cpu(arguments, dtype)) for dtype in (got.dtype, torch.float64))
+    assert error(got.cpu(), exact) <= 2 * error(peer, exact)
+
+
+@pytest.mark.parametrize(("up", "down"), TWO_FORMATS)
+def test_no_launch_comes_between_them(up, down):
+    with compile_only("sm_90") as compiled:
+        moe_experts(**two_formats(up, down, "cpu"))
+    assert [kernel.name for kernel in compiled[1:]] == ["packed_matmul_kernel", "combine_kernel"]
+
+
 def any_codes(name, n_in, scales, **options):
     """Two matrices with 264 outputs. The second has every scale that there is, and the first only finite weights."""
     codes = random_bytes(2, 264, n_in if name in ("fp8", "int8") else n_in // 2)

@@ -42,6 +42,8 @@ class Kernel(NamedTuple):
     launch: Callable[[Problem, Tiles], Result]
     fuses: Callable[[Problem], bool] = lambda problem: True
     """Whether it has the problem's gate as an epilogue. If not, the gate is a launch of its own."""
+    stages_for: str | None = None
+    """The name of a kernel in whose own form it can leave its result, if `Problem.feeds` asks."""
     has_partial_steps: bool = True
     """Whether it takes a sum that ends inside a step."""
 

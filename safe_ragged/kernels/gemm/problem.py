@@ -120,7 +120,7 @@ class Problem(NamedTuple):
     invariant: bool = False
     """Whether a row's bits must not depend on the other rows. Tensor cores sum dense matrices in one order."""
     feeds: Projection | None = None
-    """The projection that takes the result, if the same kernel runs that too, and may leave it in its own form."""
+    """The projection that takes the result, if that has no adapter, and runs on the kernel's `stages_for`."""
 
     @property
     def kind(self) -> Kind:

@@ -11,6 +11,7 @@ from ...runtime import cdiv, empty, hardware, launch, power_of_two
 from ...runtime.dependent import await_inputs
 from ...slots import id_scalars, load_experts
 from ...stacks import column_pointers, load_stack
+from .. import handover
 from ..kernel import Kernel, Tiles, why_not_by_slot
 from ..problem import Kind, Problem, Result, Rows
 from ..weights import kernel_weights, load_bias, weight_columns
@@ -19,11 +20,11 @@ from . import table
 
 @triton.jit(do_not_specialize=["map_length", "n_experts"])
 def slot_matmul_kernel(
-    Out, RowOf, X, w, Ids, Map, token_stride, rank_stride, map_stride, map_length, x_row_stride, x_k_stride,
+    Out, RowOf, Counters, X, w, Ids, Map, token_stride, rank_stride, map_stride, map_length, x_row_stride, x_k_stride,
     n_experts, n_in, n_out, alpha, limit, K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, STAGES: tl.constexpr,
-    GATE: tl.constexpr, PAIRING: tl.constexpr, OVERLAP: tl.constexpr,
+    GATE: tl.constexpr, PAIRING: tl.constexpr, NEXT_BITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """With a gate, `X` has a row for each token. Without, it has one for each slot, and `RowOf` is written."""
+    """With a gate, `X` has a row for each token. Without, it has one for each slot."""
     if GATE is not None:
         await_inputs(OVERLAP)
     OUT_BN: tl.constexpr = BN if PAIRING == "none" else BN // 2
@@ -42,8 +43,8 @@ def slot_matmul_kernel(
         first = tl.arange(0, BK)[:, None]
         early = load_stack(w.matrices, expert, first, columns[None, :], (first < n_summed) & is_column[None, :])
         await_inputs(OVERLAP)
-        tl.store(RowOf + slot, tl.where(expert >= 0, slot, -1), mask=column == 0)
         first_x = tl.load(Row + first.to(tl.int64) * x_k_stride, mask=first < n_summed, other=0)
+    handover.mark_slot(RowOf, Counters, slot, expert >= 0)
     products = tl.zeros([BK, BN], tl.float32)
     for k in tl.range(BK if GATE is None else 0, n_summed, BK, num_stages=STAGES):
         ks = k + tl.arange(0, BK)[:, None]
@@ -60,7 +61,7 @@ def slot_matmul_kernel(
     if GATE is not None:
         total = tl.reshape(gated(tl.reshape(total, [1, BN]), alpha, limit, GATE, PAIRING), [OUT_BN])
     outputs = n + tl.arange(0, total.numel)
-    tl.store(Out + slot.to(tl.int64) * n_out + outputs, total, mask=outputs < n_out)
+    tl.store(Out + slot.to(tl.int64) * n_out + handover.places_of(outputs, NEXT_BITS), total, mask=outputs < n_out)
 
 
 def _why_not(problem: Problem) -> str | None:
@@ -73,13 +74,15 @@ def _why_not(problem: Problem) -> str | None:
 
 def _launch(problem: Problem, tiles: Tiles) -> Result:
     """The projection down must come after a kernel that waited for the ids."""
-    (expert_ids, expert_map, _), x, gate, result = problem.unsorted, problem.x.values, problem.gate, problem.allocate()
+    (expert_ids, expert_map, _), x, gate = problem.unsorted, problem.x.values, problem.gate
+    result, *marks, next_bits = handover.allocate(problem)
     launch(
-        slot_matmul_kernel, (cdiv(problem.width, tiles.n), expert_ids.numel()), result.rows.values, result.row_indx, x,
+        slot_matmul_kernel, (cdiv(problem.width, tiles.n), expert_ids.numel()), result.rows.values, *marks, x,
         kernel_weights(problem.projection, problem.addends), expert_ids, expert_map,
         *id_scalars(expert_ids, expert_map), *x.stride(), problem.projection.shape[0], problem.n_in, problem.n_out,
         *gate_constants(gate), K=expert_ids.shape[1], BN=tiles.n, BK=tiles.k, STAGES=tiles.stages,
-        GATE=gate_variant(gate), PAIRING=pairing_of(gate), follows=not problem.is_first_launch, num_warps=tiles.warps,
+        GATE=gate_variant(gate), PAIRING=pairing_of(gate), NEXT_BITS=next_bits, follows=not problem.is_first_launch,
+        num_warps=tiles.warps,
     )  # fmt: skip
     return result
 
@@ -164,7 +167,9 @@ def _summed_tiles(problem: Problem) -> Tiles:
     return _NARROW if problem.n_in <= 512 and problem.width <= 1024 else _WIDE
 
 
-KERNEL = Kernel("portable vector", (Kind.BY_SLOT,), _why_not, table.tiles, table.choices, _launch)
+KERNEL = Kernel(
+    "portable vector", (Kind.BY_SLOT,), _why_not, table.tiles, table.choices, _launch, stages_for="Hopper decoding"
+)
 SUMMED = Kernel(
     "portable summed vector", (Kind.BY_SLOT,), _why_not_summed, _summed_tiles, lambda _: _SUMMED_TILES, _launch_summed
 )

@@ -149,8 +149,9 @@ def _why_not_fp8(problem: Problem) -> str | None:
         return reason
     if format.value_dtype != torch.float8_e4m3fn or not _rounds_rows_by((128,), problem):
         return "the matrices are not e4m3, or the rows are not rounded whole or in blocks of 128"
-    if format.block[1] < problem.n_in and (format.block[0] % 128 or format.block[1] != 128):
-        return "the blocks are neither 128 x 128 nor span the inputs"
+    is_whole = min(format.block[1], format.input_block) >= problem.n_in
+    if not is_whole and (format.block[0] % 128 or format.block[1] != 128):
+        return "the blocks are neither 128 x 128, nor span the inputs as those of the rows do"
     return None
 
 
@@ -196,11 +197,12 @@ def _launch_vector(problem: Problem, tiles: Tiles) -> Result:
 
 
 VECTOR = Kernel(
-    "Hopper 8-bit vector", (Kind.BY_SLOT,), _why_not_vector, _vector_tiles, lambda _: _VECTOR_TILES, _launch_vector
-)
+    "Hopper 8-bit vector", (Kind.BY_SLOT,), _why_not_vector, _vector_tiles, lambda _: _VECTOR_TILES, _launch_vector,
+    stages_for="Hopper decoding",
+)  # fmt: skip
 FP8 = Kernel(
     "Hopper FP8", (Kind.SORTED,), _why_not_fp8, _fp8_tiles, lambda _: _FP8_TILES, functools.partial(_launch, "fp8"),
-    fuses=_fp8_fuses,
+    fuses=_fp8_fuses, stages_for="Hopper FP8",
 )  # fmt: skip
 MIXED = Kernel(
     "Hopper 4-bit by FP8", (Kind.SORTED,), _why_not_mixed, lambda _: _MIXED_TILES, lambda _: [_MIXED_TILES],
@@ -208,7 +210,7 @@ MIXED = Kernel(
 )  # fmt: skip
 DECODING = Kernel(
     "Hopper decoding", (Kind.BY_SLOT, Kind.SORTED), _why_not_decoding, _decoding_tiles, _decoding_choices,
-    functools.partial(_launch, "decoding"),
+    functools.partial(_launch, "decoding"), stages_for="Hopper decoding",
 )  # fmt: skip
 TRANSPOSED = Kernel(
     "Hopper transposed", (Kind.SORTED,), _why_not_transposed, _transposed_tiles,

@@ -53,7 +53,7 @@ def _layout(tensor: Tensor, *block: int) -> gl.NVMMASharedLayout:
 
 def _hands_on(problem: Problem, consumer: str) -> bool:
     """Whether the result can be left in the form that `stage` would give it for the next product."""
-    if (feeds := problem.feeds) is None or feeds.low_rank is not None:  # an adapter reads plain rows
+    if (feeds := problem.feeds) is None:
         return False
     if consumer == "fp8":  # the buffer for e4m3 is too small for the gate's input
         return feeds.format.input_block == 128 and problem.n_out % 128 == 0 and not problem.save

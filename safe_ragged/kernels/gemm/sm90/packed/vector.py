@@ -9,11 +9,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ....formats import packing_of
+from ....formats.codes import ROOM
 from ....gates import gate_constants, gate_variant, gated, pairing_of
 from ....rounding import magnitudes, scale_for_e4m3, scales_for
 from ....runtime import cdiv, launch
 from ....runtime.dependent import await_inputs
 from ....slots import id_scalars, load_experts
+from ... import handover
 from ...kernel import Tiles
 from ...problem import Problem, Result
 from ...weights import kernel_weights
@@ -40,9 +42,10 @@ def _whole_scale(Row, k_stride, N_IN: gl.constexpr, POWER_OF_TWO: gl.constexpr):
 
 @gluon.jit
 def _load_step(Words, places, w, expert, rows, first, mask, N_IN: gl.constexpr, PACKING: gl.constexpr):
-    """The weights from block `first` on, and what is stored for each thread's 16. They stay in words until used.
+    """The weights from block `first` on, and the scale of each thread's 16, unless one spans the inputs.
 
-    `places` count a step's words. Past the last input all is 0, since a stray code could be NaN.
+    They stay in words until used. `places` count a step's words. Past the last input all is 0, since a stray code could
+    be NaN.
     """
     BLOCKS: gl.constexpr = places.shape[1]
     THREADS: gl.constexpr = _layout(BLOCKS, 1)
@@ -54,15 +57,15 @@ def _load_step(Words, places, w, expert, rows, first, mask, N_IN: gl.constexpr, 
         words = gl.load(Words + 32 * first, mask=mask)
     else:
         words, mask = gl.load(Words + 32 * first, mask & (32 * first + places < N_IN // 4), 0), mask & (ins < N_IN)
-    return words, codes(PACKING.format).load(w, expert, outs, ins, mask, PACKING)
+    return words, () if PACKING.block_in >= N_IN else codes(PACKING.format).load(w, expert, outs, ins, mask, PACKING)
 
 
 @gluon.jit(do_not_specialize=["map_length", "n_experts"])
 def byte_slot_kernel(
-    Out, RowOf, X, w, Ids, Map, token_stride, rank_stride, map_stride, map_length, n_experts, row_stride, k_stride,
-    alpha, limit, K: gl.constexpr, N_IN: gl.constexpr, N_OUT: gl.constexpr, BN: gl.constexpr, BLOCKS: gl.constexpr,
-    GATE: gl.constexpr, PAIRING: gl.constexpr, PACKING: gl.constexpr, ROW_BLOCK: gl.constexpr,
-    POWER_OF_TWO: gl.constexpr, OVERLAP: gl.constexpr,
+    Out, RowOf, Counters, X, w, Ids, Map, token_stride, rank_stride, map_stride, map_length, n_experts, row_stride,
+    k_stride, alpha, limit, K: gl.constexpr, N_IN: gl.constexpr, N_OUT: gl.constexpr, BN: gl.constexpr,
+    BLOCKS: gl.constexpr, GATE: gl.constexpr, PAIRING: gl.constexpr, PACKING: gl.constexpr, ROW_BLOCK: gl.constexpr,
+    POWER_OF_TWO: gl.constexpr, NEXT_BITS: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
     """A step is `[BN, BLOCKS, 128]`, and 16 divides `N_IN`. Arguments are as for `slot_matmul_kernel`."""
     if GATE is not None:
@@ -80,9 +83,11 @@ def byte_slot_kernel(
     places, kept = (32 * blocks + words[None, :])[None, :, :], expert >= 0
     Words = gl.multiple_of(Words, [16, 16, 16]) + places
     coming = _load_step(Words, places, w, expert, rows, 0, kept, N_IN, PACKING)
+    if PACKING.block_in >= N_IN:
+        of_outputs = codes(PACKING.format).load(w, expert, rows, 0, kept, PACKING)
     if GATE is None:  # the projection up has waited for the ids, so the first step is read while that still runs
         await_inputs(OVERLAP)
-        gl.store(RowOf + slot, gl.where(kept, slot, -1), mask=n == 0)
+    handover.mark_slot(RowOf, Counters, slot, kept)
 
     if kept:
         INPUTS: gl.constexpr = gl.SliceLayout(0, _layout(BLOCKS, 16))
@@ -102,16 +107,21 @@ def byte_slot_kernel(
                 Words, places, w, expert, rows, first + BLOCKS, first + BLOCKS < N_BLOCKS, N_IN, PACKING
             )
             if ROW_BLOCK > 128:
-                row = (row * gl.div_rn(1.0, whole)).to(gl.float8e4nv).to(gl.float32) * whole
+                row = (row * gl.div_rn(1.0, whole)).to(gl.float8e4nv).to(gl.float32) * (whole * 2.0**-ROOM)
             elif ROW_BLOCK > 0:
                 row, row_scales = scale_for_e4m3(row, POWER_OF_TWO)
-                row = row.to(gl.float8e4nv).to(gl.float32) * row_scales
+                row = row.to(gl.float8e4nv).to(gl.float32) * (row_scales * 2.0**-ROOM)
+            else:
+                row *= 2.0**-ROOM
             v = codes(PACKING.format).values(packed)
             values = gl.join(gl.join(v[0], v[1]), gl.join(v[2], v[3])).reshape([BN, BLOCKS, 128])
             products = gl.convert_layout(values, _layout(BLOCKS, 16), True) * row[None, :, :]
             own = gl.convert_layout(gl.sum(products.reshape([BN, BLOCKS, 8, 16]), 3), THREADS, True)
-            sums += own * codes(PACKING.format).factors(stored, w, None)[0]
+            sums += own if PACKING.block_in >= N_IN else own * codes(PACKING.format).factors(stored, w, None)[0]
         total = gl.convert_layout(gl.sum(gl.sum(sums, 2), 1), rows.type.layout, True)
+        if PACKING.block_in >= N_IN:
+            total *= codes(PACKING.format).factors(of_outputs, w, None)[0]
+        total *= 2.0**ROOM
         if w.addends is not None:
             total += gl.load(row_pointers(w.addends, slot, rows))
         if w.bias is not None:
@@ -120,19 +130,21 @@ def byte_slot_kernel(
             total = gl.convert_layout(total, gl.BlockedLayout([BN], [32], [1], [0])).reshape([1, BN])
             total = gated(total, alpha, limit, GATE, "none" if PAIRING == "none" else "halves").reshape([WIDTH])
         outputs = n + gl.arange(0, WIDTH, total.type.layout)
-        gl.store(Out + slot.to(gl.int64) * N_OUT + outputs, total.to(Out.dtype.element_ty), mask=outputs < N_OUT)
+        Places = Out + slot.to(gl.int64) * N_OUT + handover.places_of(outputs, NEXT_BITS)
+        gl.store(Places, total.to(Out.dtype.element_ty), mask=outputs < N_OUT)
 
 
 def launch_vector(problem: Problem, tiles: Tiles) -> Result:
     """A dropped slot's row is not written. The projection down must come after a kernel that waited for the ids."""
-    (expert_ids, expert_map, _), x, gate, result = problem.unsorted, problem.x.values, problem.gate, problem.allocate()
-    projection = problem.projection
+    (expert_ids, expert_map, _), x, gate = problem.unsorted, problem.x.values, problem.gate
+    projection, (result, *marks, next_bits) = problem.projection, handover.allocate(problem)
     launch(
-        byte_slot_kernel, (cdiv(problem.width, tiles.n), expert_ids.numel()), result.rows.values, result.row_indx, x,
+        byte_slot_kernel, (cdiv(problem.width, tiles.n), expert_ids.numel()), result.rows.values, *marks, x,
         kernel_weights(projection, problem.addends), expert_ids, expert_map, *id_scalars(expert_ids, expert_map),
         projection.shape[0], *x.stride(), *gate_constants(gate), K=expert_ids.shape[1], N_IN=problem.n_in,
         N_OUT=problem.n_out, BN=tiles.n, BLOCKS=tiles.k // 128, GATE=gate_variant(gate), PAIRING=pairing_of(gate),
         PACKING=packing_of(projection, tiles.k, False), ROW_BLOCK=min(projection.format.input_block, problem.n_in),
-        POWER_OF_TWO=projection.format.input_power_of_two, follows=not problem.is_first_launch, num_warps=tiles.warps,
+        POWER_OF_TWO=projection.format.input_power_of_two, NEXT_BITS=next_bits, follows=not problem.is_first_launch,
+        num_warps=tiles.warps,
     )  # fmt: skip
     return result
