@@ -73,11 +73,18 @@ VECTOR = {
 
 
 # These replace what is measured. The tuner times a kernel alone, in short bursts, and in a whole training step the
-# three narrowest of the large weight gradients run faster with tiles that are not persistent.
+# three narrowest of the large weight gradients run faster with tiles that are not persistent. The others are
+# for the narrow shards of tensor parallelism, on short slices, where they take 3 to 8% off a layer.
 OVERRIDES = {
     "sm90": {
-        Key("weight_grad", "dense16", False, 1536, *widths): Tiles(128, 256, 64, 8, 4, tma=2)
-        for widths in ((512, 1024), (1024, 512), (1024, 1024))
+        **{
+            Key("weight_grad", "dense16", False, 1536, *widths): Tiles(128, 256, 64, 8, 4, tma=2)
+            for widths in ((512, 1024), (1024, 512), (1024, 1024))
+        },
+        Key("gated_batch", "dense16", True, 24, 2048, 384): Tiles(16, 64, 256, 4, 3, tma=1),
+        Key("gated", "dense16", True, 8, 2048, 384): Tiles(16, 64, 256, 4, 3, tma=1),
+        Key("batch", "dense16", True, 24, 128, 2048): Tiles(16, 128, 64, 4, 3, tma=1),
+        Key("matmul", "dense16", True, 8, 128, 2048): Tiles(16, 128, 64, 4, 3, tma=1),
     }
 }
 
