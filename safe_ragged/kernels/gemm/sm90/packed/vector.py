@@ -138,6 +138,8 @@ def launch_vector(problem: Problem, tiles: Tiles) -> Result:
     """A dropped slot's row is not written. The projection down must come after a kernel that waited for the ids."""
     (expert_ids, expert_map, _), x, gate = problem.unsorted, problem.x.values, problem.gate
     projection, (result, *marks, next_bits) = problem.projection, handover.allocate(problem)
+    # Unless it is told its registers, ptxas saves them, and loads a step late. With rounding or masks it would spill.
+    options = {} if projection.format.input_block or problem.n_in % tiles.k else {"maxnreg": 128}
     launch(
         byte_slot_kernel, (cdiv(problem.width, tiles.n), expert_ids.numel()), result.rows.values, *marks, x,
         kernel_weights(projection, problem.addends), expert_ids, expert_map, *id_scalars(expert_ids, expert_map),
@@ -145,6 +147,6 @@ def launch_vector(problem: Problem, tiles: Tiles) -> Result:
         N_OUT=problem.n_out, BN=tiles.n, BLOCKS=tiles.k // 128, GATE=gate_variant(gate), PAIRING=pairing_of(gate),
         PACKING=packing_of(projection, tiles.k, False), ROW_BLOCK=min(projection.format.input_block, problem.n_in),
         POWER_OF_TWO=projection.format.input_power_of_two, NEXT_BITS=next_bits, follows=not problem.is_first_launch,
-        num_warps=tiles.warps,
+        num_warps=tiles.warps, **options,
     )  # fmt: skip
     return result
