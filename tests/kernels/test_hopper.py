@@ -77,6 +77,42 @@ def test_the_layer_is_as_accurate_as_the_pytorch_path_and_repeats(kind, n_tokens
     assert error(got.cpu(), exact) <= 2 * error(peer, exact)
 
 
+def long_slices(where):
+    """A layer that trains with LoRA. Its slices end in every quarter of a tile of 256 rows, and on its edges."""
+    sizes = torch.tensor([1, 0, 256, 300, 384, 385, 1000, 1770], device=where)
+    arguments = layer("mxfp4", 4096, where)
+    (n, n_in, n_out), x = arguments["w_up"].shape, arguments["x"].requires_grad_()
+    factors = (x.new_empty(n, *its).normal_(0, 0.1) for its in ((n_in, 16), (16, n_out)))
+    ids = torch.repeat_interleave(sizes)[:, None]
+    return arguments | {"expert_ids": ids, "weights": arguments["weights"][:, :1], "lora_up": LoRA(*factors)}
+
+
+@pytest.mark.hopper
+@pytest.mark.sanitize
+def test_tiles_of_256_rows_give_the_bits_of_those_of_128(monkeypatch):
+    def run(n_rows):
+        with on_hardware(HOPPER._replace(sms=3)), watching() as products, poisoned_memory():
+            out = moe_experts(**arguments)
+            results = out, *torch.autograd.grad(out, arguments["x"], out)
+        assert [it.tiles.m for it in products if it.kernel == "Hopper decoding"] == [n_rows] * 2
+        return results
+
+    arguments = long_slices("cuda")
+    got = run(256)
+    monkeypatch.setattr(sm90.packed, "_is_long", lambda problem: False)
+    torch.testing.assert_close(got, run(128), rtol=0, atol=0)
+
+
+@pytest.mark.any_triton
+def test_tiles_of_256_rows_compile_and_fit():
+    with compile_only("sm_90") as compiled, watching() as products:
+        moe_experts(**long_slices("cpu"))
+    assert [product.tiles.m for product in products[1:]] == [256] * 2
+    for kernel in (kernel for kernel in compiled if kernel.name == "packed_matmul_kernel"):
+        assert registers_and_stack(kernel)[1] <= 16 and kernel.metadata.shared <= 227 * 1024
+        assert wgmma_faults(kernel) == []
+
+
 @pytest.mark.hopper
 @pytest.mark.parametrize(("kind", "rank"), [("nvfp4", 24), ("by_channel", 0), ("mxfp4_rounded", 0)])
 def test_a_token_has_the_same_bits_in_any_batch(kind, rank):

@@ -77,6 +77,8 @@ _SLOT_TILES = Tiles(8, 64, 256, 4, 6, 2), Tiles(8, 64, 256, 4, 4, 3), Tiles(8, 6
 # By the most rows in an average slice.
 _SHORT_TILES = {12: Tiles(16, 64, 256, 4, 3, 4), 24: Tiles(32, 128, 256, 8, 3, 2), 48: Tiles(64, 128, 128, 8, 4, 2)}
 _TALL_TILES, _WIDE_TILES = Tiles(128, 128, 128, 8, 5, 1), Tiles(128, 256, 128, 8, 4, 1)
+# They halve the decoding, but read the rows twice as often. Only MXFP4's decoder costs enough for that.
+_LONG_TILES = Tiles(256, 128, 64, 8, 5, 1, 4)
 
 
 def _for_bits(tiles: Tiles, problem: Problem) -> Tiles:
@@ -86,7 +88,7 @@ def _for_bits(tiles: Tiles, problem: Problem) -> Tiles:
     return tiles._replace(k=128, stages=tiles.stages - (tiles.k == 128))
 
 
-def _tallest(problem: Problem) -> Tiles:
+def _tall_tiles(problem: Problem) -> Tiles:
     """Small groups have more scales in flight than the registers of the widest tile can hold."""
     from .formats import TRAITS, decoder_name
 
@@ -95,10 +97,24 @@ def _tallest(problem: Problem) -> Tiles:
     return _WIDE_TILES if inputs >= 128 else _TALL_TILES
 
 
+def is_worth_gathering(problem: Problem) -> bool:
+    """For tiles of 128 rows, which it slows by about 4%. Beside wide matrices, a copy for each slot costs less."""
+    if problem.kind is not Kind.SORTED or problem.gather is None or problem.sorted.row_indx is None:
+        return False
+    return problem.width <= 3072 and 1 < problem.sorted.row_indx.shape[1] <= MOST_K
+
+
+def _is_long(problem: Problem) -> bool:
+    """More of a slice's last tile is empty, so slices must be long. Gathering saves more than those tiles do."""
+    return problem.grouping.n_rows >= 512 * problem.projection.shape[0] and not is_worth_gathering(problem)
+
+
 def _decoding_tiles(problem: Problem) -> Tiles:
     n_rows, n_experts = problem.grouping.n_rows, problem.projection.shape[0]
-    if problem.kind is Kind.SORTED:
-        tiles = next((its for most, its in _SHORT_TILES.items() if n_rows <= most * n_experts), _tallest(problem))
+    if problem.kind is Kind.SORTED and problem.projection.format.name == "mxfp4" and _is_long(problem):
+        tiles = _LONG_TILES
+    elif problem.kind is Kind.SORTED:
+        tiles = next((its for most, its in _SHORT_TILES.items() if n_rows <= most * n_experts), _tall_tiles(problem))
     else:  # decoding bounds a program, so an SM must have no room for more than its share of them
         n_tiles, sms = n_rows * cdiv(problem.width, 64), hardware(problem.x.values).sms
         fitting = _SLOT_TILES[1:] if problem.gate else _SLOT_TILES
@@ -107,7 +123,8 @@ def _decoding_tiles(problem: Problem) -> Tiles:
 
 
 def _decoding_choices(problem: Problem) -> list[Tiles]:
-    choices = (*_SHORT_TILES.values(), _tallest(problem)) if problem.kind is Kind.SORTED else _SLOT_TILES
+    long = [_LONG_TILES] if problem.projection.format.name == "mxfp4" else []
+    choices = (*_SHORT_TILES.values(), _tall_tiles(problem), *long) if problem.kind is Kind.SORTED else _SLOT_TILES
     return [_for_bits(tiles, problem) for tiles in choices]
 
 

@@ -16,7 +16,7 @@ from ....slots import id_scalars
 from ...kernel import Tiles
 from ...problem import Kind, Problem, Result, Rows, Staged
 from ...weights import kernel_weights
-from . import MOST_K
+from . import is_worth_gathering
 from .formats import decoder_name, transposed_decoder_name
 from .kernel import packed_matmul_kernel
 from .producer import Blocks, Slots
@@ -60,13 +60,6 @@ def _hands_on(problem: Problem, consumer: str) -> bool:
     return not feeds.format.input_block
 
 
-def _gathers(problem: Problem, tiles: Tiles) -> bool:
-    """Gathering slows a product by about 4%. Beside short tiles or wide matrices, a copy for each slot costs less."""
-    if problem.kind is not Kind.SORTED or problem.gather is None or problem.sorted.row_indx is None:
-        return False
-    return tiles.m == 128 and problem.width <= 3072 and 1 < problem.sorted.row_indx.shape[1] <= MOST_K
-
-
 def _variant(problem: Problem, tiles: Tiles, consumer: str, at_launch: int) -> Variant:
     """Each thread has `at_launch` registers, until the producer gives most of its own to the consumers."""
     projection, gate, n_in, its = problem.projection, problem.gate, problem.n_in, _CONSUMERS[consumer]
@@ -75,7 +68,7 @@ def _variant(problem: Problem, tiles: Tiles, consumer: str, at_launch: int) -> V
     dtype = problem.out_dtype if its.takes_e4m3 else problem.x.values.dtype
     consumers, side, pairing = tiles.warps // 4, tiles.n // 2, pairing_of(gate)
     n, boxes = tiles.n if pairing == "none" else side, consumers if its.has_own_boxes else 1
-    gathers = _gathers(problem, tiles)
+    gathers = tiles.m == 128 and is_worth_gathering(problem)
     # Beside the largest tiles, the producer keeps the least that it or the gatherer can work with.
     producer = 32 if (consumers, tiles.occupancy) != (2, 1) else 40 if gathers else 24
     name_of = transposed_decoder_name if problem.transposed else decoder_name
@@ -89,8 +82,9 @@ def _variant(problem: Problem, tiles: Tiles, consumer: str, at_launch: int) -> V
         rank=int(problem.update.rows.shape[1]) if problem.update else 0,
         next_bits=feeds.format.bits if feeds else 0, power_of_two=bool(feeds and feeds.format.input_power_of_two),
         n_in=n_in, width=problem.width, n_out=problem.n_out,
-        m=tiles.m, n=n, k=tiles.k, steps=cdiv(n_in, tiles.k), tiles_n=cdiv(problem.n_out, n),
-        side=side, boxes=boxes, box=side // boxes, consumers=consumers, stages=tiles.stages,
+        m=tiles.m, n=n, span=cdiv(tiles.m, BLOCK_SIZES[-1]), k=tiles.k, steps=cdiv(n_in, tiles.k),
+        tiles_n=cdiv(problem.n_out, n), side=side, boxes=boxes, box=side // boxes, consumers=consumers,
+        stages=tiles.stages,
         consumer_registers=min((at_launch * (consumers + 1) - producer) // consumers // 8 * 8, 256),
         producer_registers=producer,
         # Each row count is a branch of its own. With one step they have no loop, and share their wgmma descriptors'
@@ -155,7 +149,7 @@ def launch_packed(problem: Problem, tiles: Tiles, consumer: str) -> Result:
         zero_rest(saved, problem.sorted.slices)
     in_e4m3 = _CONSUMERS[consumer].takes_e4m3
     x, staged = (like, problem.x.staged) if problem.x.staged else stage(problem, in_e4m3, variant.gathers)
-    (blocks, most_blocks), (result, *sides) = _blocks(problem, tiles.m), _outputs(out, saved, variant)
+    (blocks, most_blocks), (result, *sides) = _blocks(problem, tiles.m // variant.span), _outputs(out, saved, variant)
     launch(
         packed_matmul_kernel, (tiles.grid_size(most_blocks * variant.tiles_n, x), 1), result, out_scales, *sides,
         whole_descriptor(x, (tiles.m, tiles.k), _layout(x, tiles.m, tiles.k)), staged.scales,

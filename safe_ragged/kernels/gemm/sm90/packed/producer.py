@@ -16,7 +16,7 @@ from .variant import row_pointers, weight_rows
 
 
 class Blocks(NamedTuple):
-    """Sorted rows, in blocks of a tile's height. The schedule is the library's own."""
+    """Sorted rows, in blocks of a tile's height, or of half that. The schedule is the library's own."""
 
     schedule: Tensor
     sizes: Tensor
@@ -37,9 +37,8 @@ class Slots(NamedTuple):
 
 
 @gluon.jit
-def _find_tile(blocks, n_blocks, n_experts, n_rows, number, P: gl.constexpr):
-    """A dropped slot's tile has no rows."""
-    block, column = locate(number, n_blocks, P.tiles_n, P.group)
+def _find_tile(blocks, block, column, n_experts, n_rows, P: gl.constexpr):
+    """A dropped slot's tile has no rows. Nor has that of a block which is the lower half of another."""
     if P.top_k:
         Ids, Map, token_stride, rank_stride, map_stride, map_length = blocks
         expert = load_experts(
@@ -48,8 +47,8 @@ def _find_tile(blocks, n_blocks, n_experts, n_rows, number, P: gl.constexpr):
         start, height = block, (expert >= 0).to(gl.int32)
     else:
         entry = gl.load(blocks.schedule + block)
-        expert, skipped = entry & 0xFFFF, ((entry >> 16) & 0xFFFF) * P.m
-        size = gl.minimum(gl.load(blocks.sizes + expert) - skipped, P.m)
+        expert, skipped = entry & 0xFFFF, ((entry >> 16) & 0xFFFF) * (P.m // P.span)
+        size = gl.where(skipped % P.m == 0, gl.minimum(gl.load(blocks.sizes + expert) - skipped, P.m), 0)
         start, height = slice_span(gl.load(blocks.offs + expert) + skipped, size, n_rows)
     return Tile(expert, start, height, column * P.n)
 
@@ -88,37 +87,45 @@ def _corner(tile, step, BOX: gl.constexpr, UNITS: gl.constexpr, IS_PAIR: gl.cons
 
 
 @gluon.jit
+def _load_tile(X, Matrices, Linear, w, pipeline, opened, at, tile, P: gl.constexpr, OVERLAP: gl.constexpr):
+    if P.consumer != "transposed":
+        _prefetch_scales(w, tile, P)
+    for step in range(P.steps):
+        mbarrier.wait(pipeline.empty.index(at.stage), at.phase)
+        if step == 0:
+            publish_tile(pipeline, at, tile)
+        full = pipeline.full.index(at.stage)
+        if P.gathers:
+            mbarrier.arrive(opened.index(at.stage))
+        mbarrier.expect(full, (0 if P.gathers else X.block_type.nbytes) + 2 * P.boxes * Matrices.block_type.nbytes)
+        for i in gl.static_range(2 * P.boxes):
+            corner = _corner(tile, step, i, Matrices.block_type.shape[-1], Linear is not None, P)
+            box = pipeline.weights.index(at.stage * (2 * P.boxes) + i)
+            tma_load(Matrices if Linear is None or i % 2 == 0 else Linear, corner, full, box)
+        if step == 0:
+            await_inputs(OVERLAP)
+        if not P.gathers:
+            tma_load(X, [tile.start, step * P.k], full, pipeline.rows.index(at.stage))
+        at = advance(pipeline, at)
+    return at
+
+
+@gluon.jit
 def produce(
     X, Matrices, Linear, w, pipeline, opened, blocks, Counter, n_experts, n_rows, P: gl.constexpr, OVERLAP: gl.constexpr
 ):
+    """A number from the counter stands for a column of `P.span` blocks. Mostly one tile starts in those."""
     n_blocks = n_rows if P.top_k else gl.load(blocks.total)
-    at, number = first_cursor(True), gl.program_id(0)
-    while number < n_blocks * P.tiles_n:
-        tile = _find_tile(blocks, n_blocks, n_experts, n_rows, number, P)
-        if tile.height > 0:
-            if P.consumer != "transposed":
-                _prefetch_scales(w, tile, P)
-            for step in range(P.steps):
-                mbarrier.wait(pipeline.empty.index(at.stage), at.phase)
-                if step == 0:
-                    publish_tile(pipeline, at, tile)
-                full = pipeline.full.index(at.stage)
-                if P.gathers:
-                    mbarrier.arrive(opened.index(at.stage))
-                mbarrier.expect(
-                    full, (0 if P.gathers else X.block_type.nbytes) + 2 * P.boxes * Matrices.block_type.nbytes
-                )
-                for i in gl.static_range(2 * P.boxes):
-                    corner = _corner(tile, step, i, Matrices.block_type.shape[-1], Linear is not None, P)
-                    box = pipeline.weights.index(at.stage * (2 * P.boxes) + i)
-                    tma_load(Matrices if Linear is None or i % 2 == 0 else Linear, corner, full, box)
-                if step == 0:
+    at, number, n_spans = first_cursor(True), gl.program_id(0), (n_blocks + (P.span - 1)) // P.span
+    while number < n_spans * P.tiles_n:
+        span, column = locate(number, n_spans, P.tiles_n, P.group)
+        for i in gl.static_range(P.span):
+            if i == 0 or span * P.span + i < n_blocks:
+                tile = _find_tile(blocks, span * P.span + i, column, n_experts, n_rows, P)
+                if tile.height > 0:
+                    at = _load_tile(X, Matrices, Linear, w, pipeline, opened, at, tile, P, OVERLAP)
+                else:
                     await_inputs(OVERLAP)
-                if not P.gathers:
-                    tma_load(X, [tile.start, step * P.k], full, pipeline.rows.index(at.stage))
-                at = advance(pipeline, at)
-        else:
-            await_inputs(OVERLAP)
         number = claim_tile(Counter)
     await_inputs(OVERLAP)
     publish_end(pipeline, at)

@@ -44,6 +44,8 @@ class Variant(NamedTuple):
     m: int
     n: int
     """A tile of the result is `m` by `n`, and is summed in `steps` of `k`."""
+    span: int
+    """The blocks of the schedule that `m` rows take."""
     k: int
     steps: int
     tiles_n: int

@@ -37,7 +37,8 @@ def load_scales(w, expert, rows, step, CODES: gl.constexpr, P: gl.constexpr):
     CHUNK: gl.constexpr = 128 // P.bits
     RUN: gl.constexpr = _run(P.block_in, P.k, P.n_in, P.is_float16, CHUNK)
     SPAN: gl.constexpr = 4 * RUN if _is_shared(P.block_in, RUN) else RUN
-    spans = gl.arange(0, P.k // SPAN, gl.SliceLayout(0, gl.SliceLayout(2, word_layout())))[None, :][:, :, None]
+    COUNT: gl.constexpr = (P.k + SPAN - 1) // SPAN
+    spans = gl.arange(0, COUNT, gl.SliceLayout(0, gl.SliceLayout(2, word_layout())))[None, :][:, :, None]
     inputs = step * P.k + spans * SPAN
     if SPAN > RUN or P.block_in % CHUNK != 0:
         inputs += quad() * (SPAN // 4 if SPAN > RUN else CHUNK // 4)
