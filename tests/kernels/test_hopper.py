@@ -318,6 +318,15 @@ def test_the_kernels_compile_and_fit(kind):
 
 
 @pytest.mark.any_triton
+@pytest.mark.parametrize("name", ["fp8", "int8"])
+def test_the_vector_kernel_spills_nothing(name):
+    x, weights, w_up, w_down, *_ = layer_inputs("cpu", torch.bfloat16, 1, 2, 2, 1024, 768)
+    with compile_only("sm_90") as compiled:
+        moe_experts(x, torch.tensor([[0, 1]]), weights, quantize(w_up, name), quantize(w_down, name))
+    assert [registers_and_stack(kernel)[1] for kernel in compiled if kernel.name == "byte_slot_kernel"] == [0, 0]
+
+
+@pytest.mark.any_triton
 @pytest.mark.parametrize("kind", ["mxfp4", "zero_points"])
 def test_the_backward_pass_fits_shared_memory(kind):
     """In float16, the activation's gradient is stored in float32."""

@@ -172,6 +172,13 @@ def test_lora_is_as_accurate_as_merging(few_programs, kind, rank):
 
 
 @pytest.mark.hopper
+def test_an_interleaved_gate_trains_with_a_last_box_outside_the_matrix(few_programs):
+    (ids, inputs), (activation, plain) = layer("half_boxes", "cuda"), ACTIVATIONS["clamped"]
+    inputs = [*factors_for(inputs[2:4], 16), *inputs]
+    assert_as_accurate_as_pytorch(adapted(ids, activation), merged(ids, plain), inputs)
+
+
+@pytest.mark.hopper
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_token_has_the_bits_that_the_kernels_for_small_batches_give(kind):
     (ids, inputs), activation = layer(kind, "cuda"), ACTIVATIONS[KINDS[kind][0]][0]

@@ -55,7 +55,7 @@ class Staged(NamedTuple):
     scales: Tensor | None
     """`[rows, blocks]`, if the rows are e4m3."""
     counters: Tensor
-    """`[2]`, zeros. The product that staged the rows counts its tiles in the first, and the next in the second."""
+    """`[2]`. A product that stages its own rows counts its tiles in the first, and the next one in the second."""
     row_indx: Tensor | None
     """Without a sort, each slot's row."""
 

@@ -38,9 +38,7 @@ def _why_not_product(problem: Problem) -> str | None:
     biases = [half.bias for half in halves if half.bias is not None]
     if problem.gather is not None and problem.n_in % 64:
         return "the rows are gathered, and their width is no multiple of 64"
-    # A last box of gates reaches into the saved linear half. Only in one matrix does it have that half's values.
-    is_clipped = problem.backward is None and not (problem.save and problem.projection.linear)
-    return _why_not(problem, *matrices, *biases, *problem.update or (), unit=32 if is_clipped else 64)
+    return _why_not(problem, *matrices, *biases, *problem.update or (), unit=32 if problem.backward is None else 64)
 
 
 def write(result: Result, problem: Problem) -> None:

@@ -77,7 +77,7 @@ def forward(total, outputs, buffers, writer, tile, ME: gl.constexpr, P: gl.const
             Own = Bias if LinearBias is None or i % 2 == 0 else LinearBias - n_out
             end = n_out if P.pairing == "none" or (LinearBias is not None and i % 2 == 0) else 2 * n_out
             box += gl.load(Own + expert.to(gl.int64) * bias_stride + columns, columns < end, 0).to(gl.float32)[None, :]
-        if Pre is not None:
+        if Pre is not None:  # a last box of gates may reach into the linear half, whose values it then has
             writer = stores.defer(Pre, writer, box, tile, n, i)
         if P.pairing == "none":
             box = box if P.gate is None else gated(box, alpha, limit, P.gate, "none")

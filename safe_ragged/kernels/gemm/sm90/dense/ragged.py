@@ -172,6 +172,7 @@ def launch_product(out: Tensor, second: Tensor | None, problem: Problem, dots: T
     x, w, bias, update = problem.x.values, problem.projection.values, problem.projection.bias, problem.update
     gather, slices, back, k_major = problem.gather, problem.sorted.slices, problem.backward, w.stride(2) != 1
     gate, linear = back.gate if back else problem.gate, problem.projection.linear
+    assert second is None or linear is None, "a pair's last box of gates would overwrite its saved linear half"
     routing = (back.slots, back.weights, dots, *back.weights.stride(), back.weights.shape[1]) if back else (None,) * 6
     arguments = (
         ragged_boxes(second), ragged_boxes(x) if gather is None else x, *mainloop.gather_of(x, gather),

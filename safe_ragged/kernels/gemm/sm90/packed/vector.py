@@ -138,8 +138,10 @@ def launch_vector(problem: Problem, tiles: Tiles) -> Result:
     """A dropped slot's row is not written. The projection down must come after a kernel that waited for the ids."""
     (expert_ids, expert_map, _), x, gate = problem.unsorted, problem.x.values, problem.gate
     projection, (result, *marks, next_bits) = problem.projection, handover.allocate(problem)
-    # Unless it is told its registers, ptxas saves them, and loads a step late. With rounding or masks it would spill.
-    options = {} if projection.format.input_block or problem.n_in % tiles.k else {"maxnreg": 128}
+    # Unless it is told its registers, ptxas saves them, and loads a step late. But rounding and masks need more,
+    # and so do two steps, which it unrolls.
+    needs_more = projection.format.input_block or problem.n_in % tiles.k or problem.n_in == 2 * tiles.k
+    options = {} if needs_more else {"maxnreg": 128}
     launch(
         byte_slot_kernel, (cdiv(problem.width, tiles.n), expert_ids.numel()), result.rows.values, *marks, x,
         kernel_weights(projection, problem.addends), expert_ids, expert_map, *id_scalars(expert_ids, expert_map),
