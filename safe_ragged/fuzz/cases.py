@@ -36,6 +36,13 @@ class Scheme(NamedTuple):
     """The inputs are a multiple of this."""
     share: int
     """How often it is drawn."""
+    has_narrow_scales: bool = False
+    """Whether the scales have the matrices' dtype, as in many checkpoints."""
+
+    def pack(self, w: Tensor) -> QuantizedWeights:
+        assert self.format is not None
+        packed = quantize(w, self.format, **self.options)
+        return dataclasses.replace(packed, scales=packed.scales.to(w.dtype)) if self.has_narrow_scales else packed
 
 
 SCHEMES = {
@@ -46,7 +53,7 @@ SCHEMES = {
     "mxfp4, rows by token": Scheme("mxfp4", {"quantize_input": "token"}, 32, 1),
     "nvfp4": Scheme("nvfp4", {}, 16, 3),
     "fp8": Scheme("fp8", {"block": (48, 64)}, 1, 1),
-    "fp8, blocks of 32": Scheme("fp8", {"block": (1, 32)}, 16, 1),
+    "fp8, blocks of 32": Scheme("fp8", {"block": (1, 32)}, 16, 1, has_narrow_scales=True),
     "fp8, blocks of 128": Scheme("fp8", {}, 1, 0),
     "fp8, rounded rows": Scheme("fp8", {"quantize_input": True}, 128, 3),
     "fp8, e8m0 rows": Scheme("fp8", {"quantize_input": "e8m0"}, 128, 2),
@@ -199,7 +206,7 @@ def tensors_of(
         if scheme.format and pack:
             tensors[f"w_{name}"] = pack(shape, scheme)
         elif scheme.format:
-            tensors[f"w_{name}"] = quantize(normal(shape, n_in**-0.5), scheme.format, **scheme.options)
+            tensors[f"w_{name}"] = scheme.pack(normal(shape, n_in**-0.5))
         else:
             tensors[f"w_{name}"] = _laid_out(normal(shape, n_in**-0.5), case.w_layouts[i])
         if case.biases[i]:

@@ -11,7 +11,6 @@ import random
 
 import torch
 
-from safe_ragged import quantize
 from safe_ragged.fuzz import check
 from safe_ragged.fuzz.cases import SCHEMES, draw, slice_sizes, tensors_of
 from safe_ragged.kernels.gemm import KERNELS
@@ -37,7 +36,7 @@ def kernels_of(own):
 
 @functools.cache
 def _template(name, n_in, dtype):
-    return quantize(torch.zeros(1, n_in, _OUTPUTS, dtype=dtype), SCHEMES[name].format, **SCHEMES[name].options)
+    return SCHEMES[name].pack(torch.zeros(1, n_in, _OUTPUTS, dtype=dtype))
 
 
 def unfilled_tensors(case, device="cpu"):

@@ -71,6 +71,7 @@ def any_codes(name, n_in, scales, **options):
         ("int4", 384, torch.bfloat16, torch.bfloat16, "4-bit by FP8"),
         ("int4", 288, "by channel", torch.bfloat16, "4-bit by FP8"),
         ("fp8", 288, "by channel", torch.bfloat16, "decoding"),
+        ("fp8", 288, torch.float16, torch.float16, "decoding"),
         ("int8", 288, torch.float32, torch.float16, "transposed"),
         ("fp8", 288, "e8m0", torch.bfloat16, "transposed"),
     ],

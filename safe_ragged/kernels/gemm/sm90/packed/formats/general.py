@@ -1,4 +1,7 @@
-"""The decoder for any format and scale: a code times its scale in float32, rounded once to the rows' dtype."""
+"""The decoder for any format and scale: a code times its scale in float32, rounded once to the rows' dtype.
+
+That dtype holds every code. If it holds the scales too, one product in 16 bits gives the same two weights.
+"""
 
 import math
 
@@ -7,8 +10,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ......weights import Projection
+from .....formats.pairs import times, twice
 from ..words import cut_blocks, word_layout
-from .common import from_quad, quad, weight_types
+from .common import from_quad, halves, quad, row_type
 
 
 def inputs_per_scale(projection: Projection, dtype: torch.dtype) -> int:
@@ -45,9 +49,19 @@ def load_scales(w, expert, rows, step, CODES: gl.constexpr, P: gl.constexpr):
     return CODES.load(w, expert, rows[:, None, None], inputs, inputs < P.n_in, P)
 
 
+@gluon.constexpr_function
+def _holds(dtype, scale_dtype):
+    """uint8 means E8M0."""
+    return scale_dtype == dtype or (scale_dtype, dtype) == (gl.uint8, gl.bfloat16)
+
+
 @gluon.jit
 def prepare_scales(stored, w, rows, CODES: gl.constexpr, P: gl.constexpr):
-    return [cut_blocks(factor) for factor in CODES.factors(stored, w, rows[:, None, None])]
+    """A lone scale that the rows' dtype holds becomes a pair."""
+    factors = CODES.factors(stored, w, rows[:, None, None])
+    if len(stored) == 1 and _holds(row_type(P.is_float16), stored[0].dtype):
+        factors = (twice(factors[0].to(row_type(P.is_float16))),)
+    return [cut_blocks(factor) for factor in factors]
 
 
 @gluon.jit
@@ -61,9 +75,10 @@ def of_word(loaded, WORD: gl.constexpr, P: gl.constexpr):
         return [runs[NUMBER] for runs in loaded]
 
 
-@gluon.constexpr_function
-def _narrow(is_float16):
-    return f"{{ .reg .b32 a; cvt.rn.{'f' if is_float16 else 'bf'}16x2.f32 a, $3, $2; mov.b32 {{$0, $1}}, a; }}"
+@gluon.jit
+def _as_pair(low, high, P: gl.constexpr):
+    CODE: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if P.is_float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(CODE, "=r,r,r", [low, high], gl.uint32, True, 1)
 
 
 @gluon.jit
@@ -71,9 +86,7 @@ def weigh_pair(low, high, low_factors, high_factors, P: gl.constexpr):
     """From two codes, each with its `factors`, to two weights in one register."""
     if len(low_factors) == 2:
         low, high = low - low_factors[1], high - high_factors[1]
-    CODE: gl.constexpr = _narrow(P.is_float16)
-    operands = [low * low_factors[0], high * high_factors[0]]
-    return gl.inline_asm_elementwise(CODE, "=h,=h,r,r", operands, weight_types(P.is_float16, 2), True, 1)
+    return halves(_as_pair(low * low_factors[0], high * high_factors[0], P), P)
 
 
 @gluon.jit
@@ -82,5 +95,9 @@ def decode(words, factors, PART: gl.constexpr, CODES: gl.constexpr, P: gl.conste
     for word in gl.static_range(PART * P.bits // 2, (PART + 1) * P.bits // 2):
         values, own = CODES.values(words[word]), of_word(factors, word, P)
         for j in gl.static_range(16 // P.bits):
-            weights += weigh_pair(values[2 * j], values[2 * j + 1], own, own, P)
+            low, high = values[2 * j], values[2 * j + 1]
+            if own[0].dtype == gl.uint32:
+                weights += halves(times(_as_pair(low, high, P), own[0], row_type(P.is_float16)), P)
+            else:
+                weights += weigh_pair(low, high, own, own, P)
     return weights
