@@ -137,6 +137,6 @@ def multiply(outputs, buffer, pipeline, at, tile, operands, ME: gl.constexpr, P:
         units *= gl.convert_layout(whole_rows, gl.SliceLayout(0, MMA))[None, :]
     total *= units
     if P.row_scales > 1 and HAS_BASE:
-        total *= gl.where(is_wide, 1.0, 2.0**ROOM)
+        total *= 1 / shrunk
     finish_tile(outputs, buffer, gl.convert_layout(total, sum_layout(M), True), tile, operands, ME, P)
     return at

@@ -83,7 +83,8 @@ def byte_slot_kernel(
     places, kept = (32 * blocks + words[None, :])[None, :, :], expert >= 0
     Words = gl.multiple_of(Words, [16, 16, 16]) + places
     coming = _load_step(Words, places, w, expert, rows, 0, kept, N_IN, PACKING)
-    if PACKING.block_in >= N_IN:
+    SCALES_LAST: gl.constexpr = PACKING.block_in >= N_IN
+    if SCALES_LAST:
         of_outputs = codes(PACKING.format).load(w, expert, rows, 0, kept, PACKING)
     if GATE is None:  # the projection up has waited for the ids, so the first step is read while that still runs
         await_inputs(OVERLAP)
@@ -107,19 +108,18 @@ def byte_slot_kernel(
                 Words, places, w, expert, rows, first + BLOCKS, first + BLOCKS < N_BLOCKS, N_IN, PACKING
             )
             if ROW_BLOCK > 128:
-                row = (row * gl.div_rn(1.0, whole)).to(gl.float8e4nv).to(gl.float32) * (whole * 2.0**-ROOM)
+                row = (row * gl.div_rn(1.0, whole)).to(gl.float8e4nv).to(gl.float32) * whole
             elif ROW_BLOCK > 0:
                 row, row_scales = scale_for_e4m3(row, POWER_OF_TWO)
-                row = row.to(gl.float8e4nv).to(gl.float32) * (row_scales * 2.0**-ROOM)
-            else:
-                row *= 2.0**-ROOM
+                row = row.to(gl.float8e4nv).to(gl.float32) * row_scales
+            row *= 2.0**-ROOM
             v = codes(PACKING.format).values(packed)
             values = gl.join(gl.join(v[0], v[1]), gl.join(v[2], v[3])).reshape([BN, BLOCKS, 128])
             products = gl.convert_layout(values, _layout(BLOCKS, 16), True) * row[None, :, :]
             own = gl.convert_layout(gl.sum(products.reshape([BN, BLOCKS, 8, 16]), 3), THREADS, True)
-            sums += own if PACKING.block_in >= N_IN else own * codes(PACKING.format).factors(stored, w, None)[0]
+            sums += own if SCALES_LAST else own * codes(PACKING.format).factors(stored, w, None)[0]
         total = gl.convert_layout(gl.sum(gl.sum(sums, 2), 1), rows.type.layout, True)
-        if PACKING.block_in >= N_IN:
+        if SCALES_LAST:
             total *= codes(PACKING.format).factors(of_outputs, w, None)[0]
         total *= 2.0**ROOM
         if w.addends is not None:

@@ -1,4 +1,4 @@
-"""Where a scale comes after a sum of codes, that sum must not overflow while the product is in range."""
+"""Where a scale comes after a sum of codes, that sum must not overflow or underflow while the product is in range."""
 
 import pytest
 import torch
@@ -7,23 +7,24 @@ pytest.importorskip("triton")
 
 from safe_ragged import make_ragged_tensor_metadata, moe_experts, quantize, ragged_matmul
 from safe_ragged.kernels.gemm import sm90
-from tests.support.accuracy import error, outputs_and_gradients
+from tests.support.accuracy import outputs_and_gradients
 from tests.support.older_gpu import older_hardware
 from tests.support.products import on_hardware, watching
 
 pytestmark = pytest.mark.skipif(not sm90.IS_KNOWN_RELEASE, reason="needs a Triton that the kernels know")
 
-SIZE, WIDTH = 2.0**125, 256
+SIZES, WIDTH = (2.0**124, 2.0**-100), 256
 
 
 def operands(name, options, n_rows, where):
     """All terms have one sign, and rounding leaves the rows as they are."""
     w = quantize(torch.rand(1, WIDTH, WIDTH) / 1024, name, **options)
-    return w.to(where), torch.full((n_rows, WIDTH), SIZE, dtype=torch.bfloat16, device=where)
+    x = torch.tensor(SIZES, dtype=torch.bfloat16, device=where)[:, None].repeat(n_rows // 2, WIDTH)
+    return w.to(where), x
 
 
 def assert_right(got, expected):
-    assert error(got.cpu(), expected) < 2**-7 * expected.norm()
+    assert ((got.cpu().double() - expected).norm(dim=1) < 2**-7 * expected.norm(dim=1)).all()
 
 
 def check_products(name, options, kernels, hardware, where):
@@ -59,10 +60,11 @@ def test_ampere(kernels, name):
 @pytest.mark.hopper
 @pytest.mark.parametrize(("name", "options"), [("int8", {}), ("fp8", {"quantize_input": "e8m0"})])
 def test_one_token(name, options):
-    """The gate squares 2^62, and the projection down gets the result."""
-    (w, x), ids = operands(name, options, 1, "cuda"), torch.zeros(1, 1, dtype=torch.int32, device="cuda")
-    w_up = torch.eye(WIDTH, dtype=x.dtype, device="cuda")[None]
-    with on_hardware(None), watching() as products:
-        out = moe_experts(torch.full_like(x, 2.0**62), ids, torch.ones_like(x[:, :1]), w_up, w, activation="relu2")
-    assert products[-1].kernel == "Hopper 8-bit vector"
-    assert_right(out, x.cpu().double() / 2 @ w.dequantize()[0].cpu().double())
+    """The gate squares a row's roots, and the projection down gets the result."""
+    (w, rows), ids = operands(name, options, 2, "cuda"), torch.zeros(1, 1, dtype=torch.int32, device="cuda")
+    w_up = torch.eye(WIDTH, dtype=rows.dtype, device="cuda")[None]
+    for x in rows.split(1):
+        with on_hardware(None), watching() as products:
+            out = moe_experts(x.sqrt(), ids, torch.ones_like(x[:, :1]), w_up, w, activation="relu2")
+        assert products[-1].kernel == "Hopper 8-bit vector"
+        assert_right(out, x.cpu().double() @ w.dequantize()[0].cpu().double())
