@@ -77,8 +77,8 @@ _SLOT_TILES = Tiles(8, 64, 256, 4, 6, 2), Tiles(8, 64, 256, 4, 4, 3), Tiles(8, 6
 # By the most rows in an average slice.
 _SHORT_TILES = {12: Tiles(16, 64, 256, 4, 3, 4), 24: Tiles(32, 128, 256, 8, 3, 2), 48: Tiles(64, 128, 128, 8, 4, 2)}
 _TALL_TILES, _WIDE_TILES = Tiles(128, 128, 128, 8, 5, 1), Tiles(128, 256, 128, 8, 4, 1)
-# They halve the decoding, but read the rows twice as often. Only MXFP4's decoder costs enough for that.
-_LONG_TILES = Tiles(256, 128, 64, 8, 5, 1, 4)
+# By format. They halve the decoding, but read the rows twice as often. Only MXFP4's decoder costs enough for that.
+_LONG_TILES = {"mxfp4": [Tiles(256, 128, 64, 8, 5, 1, 4)]}
 
 
 def _for_bits(tiles: Tiles, problem: Problem) -> Tiles:
@@ -88,13 +88,13 @@ def _for_bits(tiles: Tiles, problem: Problem) -> Tiles:
     return tiles._replace(k=128, stages=tiles.stages - (tiles.k == 128))
 
 
-def _tall_tiles(problem: Problem) -> Tiles:
-    """Small groups have more scales in flight than the registers of the widest tile can hold."""
+def _tall_choices(problem: Problem) -> list[Tiles]:
+    """The last is for long slices. Small groups have more scales in flight than the widest tile has registers for."""
     from .formats import TRAITS, decoder_name
 
     operands = problem.projection, problem.x.values.dtype
     inputs = TRAITS[decoder_name(*operands)].inputs_per_scale(*operands)
-    return _WIDE_TILES if inputs >= 128 else _TALL_TILES
+    return [_WIDE_TILES if inputs >= 128 else _TALL_TILES, *_LONG_TILES.get(problem.projection.format.name, ())]
 
 
 def is_worth_gathering(problem: Problem) -> bool:
@@ -111,10 +111,9 @@ def _is_long(problem: Problem) -> bool:
 
 def _decoding_tiles(problem: Problem) -> Tiles:
     n_rows, n_experts = problem.grouping.n_rows, problem.projection.shape[0]
-    if problem.kind is Kind.SORTED and problem.projection.format.name == "mxfp4" and _is_long(problem):
-        tiles = _LONG_TILES
-    elif problem.kind is Kind.SORTED:
-        tiles = next((its for most, its in _SHORT_TILES.items() if n_rows <= most * n_experts), _tall_tiles(problem))
+    if problem.kind is Kind.SORTED:
+        tall = _tall_choices(problem)[-1 if _is_long(problem) else 0]
+        tiles = next((its for most, its in _SHORT_TILES.items() if n_rows <= most * n_experts), tall)
     else:  # decoding bounds a program, so an SM must have no room for more than its share of them
         n_tiles, sms = n_rows * cdiv(problem.width, 64), hardware(problem.x.values).sms
         fitting = _SLOT_TILES[1:] if problem.gate else _SLOT_TILES
@@ -123,8 +122,7 @@ def _decoding_tiles(problem: Problem) -> Tiles:
 
 
 def _decoding_choices(problem: Problem) -> list[Tiles]:
-    long = [_LONG_TILES] if problem.projection.format.name == "mxfp4" else []
-    choices = (*_SHORT_TILES.values(), _tall_tiles(problem), *long) if problem.kind is Kind.SORTED else _SLOT_TILES
+    choices = (*_SHORT_TILES.values(), *_tall_choices(problem)) if problem.kind is Kind.SORTED else _SLOT_TILES
     return [_for_bits(tiles, problem) for tiles in choices]
 
 
