@@ -59,6 +59,10 @@ def test_an_older_gpu_is_compiled_covered_and_sanitized(tmp_path):
     assert sanitizing[-5:] == ["share", "--load", covering[-5], "--as-sm", "89"]
 
 
+def test_either_half_of_the_stages_can_fail_the_whole_check(tmp_path):
+    assert [run_stages(tmp_path, [], 3, share) for share in ("0/3", "0/2", "none")] == [1, 1, 0]
+
+
 @pytest.mark.parametrize("stage", ["memcheck", "memcheck-cover", "racecheck"])
 def test_any_share_can_fail_its_stage(tmp_path, stage):
     assert [run_stages(tmp_path, [stage], 3, share) for share in ("0/3", "2/3", "none")] == [1, 1, 0]
