@@ -4,7 +4,8 @@ import contextvars
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import triton
 
@@ -12,6 +13,18 @@ from .runtime.launching import requests
 
 Call = Callable[[int], object]
 Kernels = Callable[[int], tuple[int, ...]]
+
+
+def _with_launcher(compile: Callable[[], Any]) -> Any:
+    """Triton 3.6 has a C compiler build each kernel's launcher. At their launches, one would wait for the other."""
+    binary = compile()
+    triton.runtime.driver.active.launcher_cls(binary.src, binary.metadata)
+    return binary
+
+
+class _Compilers(ThreadPoolExecutor):
+    def submit(self, compile: Callable[[], Any]) -> Future[Any]:  # type: ignore[override]
+        return super().submit(_with_launcher, compile)
 
 
 def _kernels(call: Call, n_tokens: int) -> tuple[int, ...]:
@@ -44,7 +57,7 @@ def _changes(kernels: Kernels, max_tokens: int) -> list[int]:
 def _compile(calls: Mapping[Call, Hashable], max_tokens: int) -> list[tuple[Call, list[int]]]:
     """Of the calls that have the same value, and the same kernels at both ends of the range, one stands for all."""
     counts: dict[Hashable, tuple[Call, list[int]]] = {}
-    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+    with _Compilers() as pool, triton.AsyncCompileMode(pool):
         for call, geometry in calls.items():
             kernels = functools.cache(functools.partial(_kernels, call))
             if (kind := (geometry, kernels(1), kernels(max_tokens))) not in counts:
@@ -55,5 +68,5 @@ def _compile(calls: Mapping[Call, Hashable], max_tokens: int) -> list[tuple[Call
 def warm_up(calls: Mapping[Call, Hashable], max_tokens: int) -> None:
     # If a compilation fails, Triton leaves its mode on, with a pool that is closed. A copy of the context contains it.
     for call, counts in contextvars.copy_context().run(_compile, calls, max_tokens):
-        for n_tokens in counts:  # only a launch loads a kernel, and lets Triton 3.6 build its launcher
+        for n_tokens in counts:  # only a launch loads a kernel
             call(n_tokens)
