@@ -108,11 +108,12 @@ def byte_slot_kernel(
                 Words, places, w, expert, rows, first + BLOCKS, first + BLOCKS < N_BLOCKS, N_IN, PACKING
             )
             if ROW_BLOCK > 128:
-                row = (row * gl.div_rn(1.0, whole)).to(gl.float8e4nv).to(gl.float32) * whole
+                row = (row * gl.div_rn(1.0, whole)).to(gl.float8e4nv).to(gl.float32) * (whole * 2.0**-ROOM)
             elif ROW_BLOCK > 0:
                 row, row_scales = scale_for_e4m3(row, POWER_OF_TWO)
-                row = row.to(gl.float8e4nv).to(gl.float32) * row_scales
-            row *= 2.0**-ROOM
+                row = row.to(gl.float8e4nv).to(gl.float32) * (row_scales * 2.0**-ROOM)
+            else:
+                row *= 2.0**-ROOM
             v = codes(PACKING.format).values(packed)
             values = gl.join(gl.join(v[0], v[1]), gl.join(v[2], v[3])).reshape([BN, BLOCKS, 128])
             products = gl.convert_layout(values, _layout(BLOCKS, 16), True) * row[None, :, :]
