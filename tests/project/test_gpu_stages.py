@@ -15,7 +15,8 @@ _NAMES_A_GPU = re.compile(r"""["']cuda["':]|\.cuda\b|HAS_GPU|nccl""")
 
 def run_stages(folder, stages, jobs, failing_share="none"):
     """With programs in the place of Python and the sanitizer that only write their arguments down."""
-    script = f'#!/bin/sh\nprintf "%s\\n" "$@" "" >>"$LOGS/calls"\ntest "$SAFE_RAGGED_SHARE" != {failing_share}\n'
+    write = 'printf "%s\\n" "$@" "" | flock "$LOGS" cat >>"$LOGS/calls"'
+    script = f'#!/bin/sh\n{write}\ntest "$SAFE_RAGGED_SHARE" != {failing_share}\n'
     for name in ("python", "compute-sanitizer"):
         (folder / name).write_text(script)
         (folder / name).chmod(0o755)
