@@ -45,7 +45,7 @@ def any_codes(name, n_in, scales, **options):
         zero_points = random_bytes(2, 33, shape[2], dtype=torch.int32)
         return QuantizedWeights.from_int4(codes.view(torch.int32), scales, zero_points=zero_points, **options)
     if name == "int8":
-        zero_points = random_bytes(*shape, dtype=torch.int8)
+        zero_points = random_bytes(*shape, dtype=torch.int8) if scales.dtype == torch.float32 else None
         return QuantizedWeights.from_int8(codes.view(torch.int8), scales, zero_points=zero_points)
     codes[0] &= 0xFE
     return QuantizedWeights.from_fp8(codes.view(torch.float8_e4m3fn), scales, block=(1, group))
@@ -72,6 +72,7 @@ def any_codes(name, n_in, scales, **options):
         ("int4", 288, "by channel", torch.bfloat16, "4-bit by FP8"),
         ("fp8", 288, "by channel", torch.bfloat16, "decoding"),
         ("fp8", 288, torch.float16, torch.float16, "decoding"),
+        ("int8", 288, torch.bfloat16, torch.bfloat16, "decoding"),
         ("int8", 288, torch.float32, torch.float16, "transposed"),
         ("fp8", 288, "e8m0", torch.bfloat16, "transposed"),
     ],

@@ -101,7 +101,7 @@ def launch(kernel: Any, grid: tuple[int, int], *arguments: Any, follows: bool = 
     if grid[0] == 0 or grid[1] == 0:
         return
     constants = {name: int(value) if type(value) is Symbol else value for name, value in constants.items()}
-    constants["sanitize_overflow"] = False  # Triton compiles those checks even where it then drops them
+    constants["sanitize_overflow"] = False  # those checks slow compiling, and only debug mode would keep them
     tensor = output.whole if isinstance(output, StandIn) else output
     with torch.cuda.device_of(tensor):
         if (requested := requests.get()) is not None:
