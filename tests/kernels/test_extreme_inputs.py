@@ -13,7 +13,7 @@ from tests.support.products import on_hardware, watching
 
 pytestmark = pytest.mark.skipif(not sm90.IS_KNOWN_RELEASE, reason="needs a Triton that the kernels know")
 
-SIZES, WIDTH = (2.0**124, 2.0**-100), 256
+SIZES, WIDTH = (2.0**125, 2.0**-100), 256
 
 
 def operands(name, options, n_rows, where):
@@ -63,7 +63,7 @@ def test_one_token(name, options):
     """The gate squares a row's roots, and the projection down gets the result."""
     (w, rows), ids = operands(name, options, 2, "cuda"), torch.zeros(1, 1, dtype=torch.int32, device="cuda")
     w_up = torch.eye(WIDTH, dtype=rows.dtype, device="cuda")[None]
-    for x in rows.split(1):
+    for x in (rows[:1] / 2, rows[1:]):  # even powers, whose roots are exact
         with on_hardware(None), watching() as products:
             out = moe_experts(x.sqrt(), ids, torch.ones_like(x[:, :1]), w_up, w, activation="relu2")
         assert products[-1].kernel == "Hopper 8-bit vector"
